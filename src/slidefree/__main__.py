@@ -1,0 +1,3 @@
+from slidefree.cli import main
+
+main()

@@ -1,0 +1,19 @@
+"""Notes and progress bars, all on standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+def note(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def progress(description: str, total: int, unit: str, *, done: int = 0) -> Iterator[Callable[[int], object]]:
+    """Show a bar with the time left. Yields the function that advances it."""
+    interval_s = 0.2 if sys.stderr.isatty() else 30  # A log file gets a line now and then, not thousands.
+    with tqdm(desc=description, total=total, initial=done, unit=unit, file=sys.stderr, mininterval=interval_s) as bar:
+        yield bar.update

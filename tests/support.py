@@ -1,0 +1,92 @@
+"""Tiny real models, and scenes with a known ground truth."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import tifffile
+import torch
+from scipy import ndimage
+
+
+def tiny_encoder(seed=0, **fields):
+    from slidefree import SimplerConfig, SimplerModel
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
+    return SimplerModel(SimplerConfig(**sizes | {"initializer_range": 0.1} | fields)).eval()
+
+
+def tiny_stainer(seed=0, **fields):
+    """With open gates and unit gain: a fresh generator ignores its transformer, and gives nearly flat grey."""
+    from slidefree import BitStainerConfig, BitStainerModel
+
+    torch.manual_seed(seed)
+    sizes = {"widths": (8, 8, 16, 16), "num_hidden_layers": 1, "num_attention_heads": 2, "tile_size": 64}
+    model = BitStainerModel(BitStainerConfig(**sizes | fields)).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("gate"):
+                parameter.fill_(0.3)
+            elif parameter.ndim > 1:
+                parameter.normal_(0, 1.4 / parameter[0].numel() ** 0.5)
+        model.style_prototype.normal_()
+        model.fusion_weight.fill_(0.5)
+    return model
+
+
+def texture(shape, sigma=3.0, seed=0):
+    """Smooth noise in [0, 1]."""
+    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), sigma, axes=(-2, -1))
+    return (field - field.min()) / np.ptp(field)
+
+
+def disc(shape, radius=0.35):
+    y, x = np.indices(shape)
+    return np.hypot(y / shape[0] - 0.5, x / shape[1] - 0.5) < radius
+
+
+def he_scene(shape=(600, 700), glass=(242, 242, 242), seed=0):
+    """A pink and purple disc on glass, as uint8 RGB."""
+    share = texture(shape, seed=seed)[..., None]
+    stain = share * (0.95, 0.65, 0.8) + (1 - share) * (0.45, 0.25, 0.65)
+    return np.rint(np.where(disc(shape)[..., None], stain, 1) * glass).astype(np.uint8)
+
+
+def fluorescence_scene(shape=(600, 700), seed=0):
+    """A glowing disc on a dim, noisy background, in [0, 1]."""
+    noise = np.random.default_rng(seed).normal(0, 0.004, shape)
+    return (0.03 + disc(shape) * (0.1 + 0.8 * texture(shape, seed=seed)) + noise).clip(0, 1)
+
+
+def save_ome(path, pixels, axes, mpp=None, z_step=None, names=None, **options):
+    metadata = {"axes": axes}
+    if mpp:
+        metadata |= {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp}
+    if z_step:
+        metadata["PhysicalSizeZ"] = z_step
+    if names:
+        metadata["Channel"] = {"Name": names}
+    photometric = "rgb" if "S" in axes else "minisblack"
+    tifffile.imwrite(path, pixels, ome=True, photometric=photometric, metadata=metadata, **options)
+    return path
+
+
+def cosines(a, b):
+    a, b = np.asarray(a), np.asarray(b)
+    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+def psnr(a, b, peak=255):
+    return 10 * np.log10(peak**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-12))
+
+
+def run_python(code, *arguments, **environment):
+    """Run code in a fresh process with no terminal, and return what it prints."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=os.environ | environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
