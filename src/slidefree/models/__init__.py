@@ -1,0 +1,24 @@
+"""The models. Importing this package lets the Auto classes load a stainer without `trust_remote_code`.
+
+SIMPLER needs no entry: it is saved as a stock `dinov2`, and an entry would capture other people's models.
+"""
+
+from transformers import AutoConfig, AutoImageProcessor, AutoModel
+
+from slidefree.models.simpler import SimplerConfig, SimplerImageProcessor, SimplerModel
+from slidefree.models.stainer import BitStainerConfig, BitStainerImageProcessor, BitStainerModel
+
+AutoConfig.register(BitStainerConfig.model_type, BitStainerConfig)
+AutoModel.register(BitStainerConfig, BitStainerModel)
+AutoImageProcessor.register(
+    BitStainerConfig, image_processor_classes=dict.fromkeys(("pil", "torchvision"), BitStainerImageProcessor)
+)
+
+__all__ = [
+    "BitStainerConfig",
+    "BitStainerImageProcessor",
+    "BitStainerModel",
+    "SimplerConfig",
+    "SimplerImageProcessor",
+    "SimplerModel",
+]

@@ -1,0 +1,23 @@
+"""SIMPLER's configuration."""
+
+from transformers import Dinov2Config
+
+
+class SimplerConfig(Dinov2Config):
+    """A DINOv2-style ViT, ViT-L/16 by default. `model_type` stays `dinov2`, so that stock transformers loads it.
+
+    Args:
+        tile_size: Side in pixels of the tiles that the encoder was trained on, before resizing to `image_size`.
+        tile_mpp: Pixel size of those tiles in µm.
+    """
+
+    hidden_size: int = 1024
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 16
+    patch_size: int = 16
+    tile_size: int = 256
+    tile_mpp: float = 0.5
+    format_version: int = 1
+
+
+SimplerConfig.register_for_auto_class()

@@ -1,0 +1,112 @@
+"""The stainer's generator, with style fusion."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.utils import ModelOutput
+
+from .configuration_bit_stainer import BitStainerConfig
+from .layers_bit_stainer import Bottleneck, DecoderLevel, EncoderLevel, ModulatedConv, TransformerBlock, activate
+
+
+@dataclass
+class BitStainerOutput(ModelOutput):
+    """
+    Args:
+        images: (N, 3, H, W) in [0, 1].
+        style: (N, D), before fusion.
+        hidden_states: On request, the skip of each level, largest first, and then the bottleneck's output.
+    """
+
+    images: Tensor | None = None
+    style: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+
+def adain(style: Tensor, prototype: Tensor, eps: float = 1e-6) -> Tensor:
+    """Give each (N, D) style vector the mean and population standard deviation of the (D,) prototype (Eq. 3)."""
+    centred, target = style - style.mean(-1, keepdim=True), prototype - prototype.mean()
+    spread, target_spread = centred.square().mean(-1, keepdim=True).sqrt(), target.square().mean().sqrt()
+    return centred / (spread + eps) * (target_spread + eps) + prototype.mean()
+
+
+class BitStainerModel(PreTrainedModel):
+    """Translates preprocessed phase images to H&E.
+
+    The buffers `style_prototype` and `fusion_weight` hold the mean style of real H&E and how far each image's
+    style is pulled towards it. Training sets them; a weight of 0 means no fusion.
+
+    Example:
+        >>> model = AutoModel.from_pretrained(folder, trust_remote_code=True)
+        >>> processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True)
+        >>> model(**processor(phase_slice)).images
+    """
+
+    config: BitStainerConfig
+    main_input_name = "pixel_values"
+    _supports_sdpa = True
+    style_prototype: Tensor
+    fusion_weight: Tensor
+
+    def __init__(self, config: BitStainerConfig) -> None:
+        super().__init__(config)
+        assert config.hidden_size
+        widths = list(zip([config.widths[0], *config.widths], config.widths, strict=False))
+        self.stem = nn.Conv2d(3, config.widths[0], 3, padding=1)
+        self.encoder = nn.ModuleList(EncoderLevel(outer, inner) for outer, inner in widths)
+        self.bottleneck = Bottleneck(config)
+        self.decoder = nn.ModuleList(DecoderLevel(outer, inner, config.hidden_size) for outer, inner in widths)
+        self.head = nn.Conv2d(config.widths[0], 3, 1)
+        self.register_buffer("style_prototype", torch.zeros(config.hidden_size))
+        self.register_buffer("fusion_weight", torch.zeros(()))
+        self.post_init()
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, TransformerBlock):
+            init.xavier_uniform_(module.qkv.weight)
+        if isinstance(module, TransformerBlock | ModulatedConv):
+            init.zeros_(module.gate)
+        elif isinstance(module, Bottleneck):
+            init.normal_(module.style_token)
+        elif isinstance(module, BitStainerModel):
+            init.zeros_(module.style_prototype)
+            init.zeros_(module.fusion_weight)
+
+    def fuse(self, style: Tensor) -> Tensor:
+        """s + w (target - s), where the target is AdaIN(s, prototype), or the prototype itself in mode "add"."""
+        s, prototype = style.float(), self.style_prototype.float()
+        target = adain(s, prototype) if self.config.fusion == "adain" else prototype
+        return (s + self.fusion_weight.float() * (target - s)).to(style.dtype)
+
+    def forward(
+        self, pixel_values: Tensor, *, fuse_style: bool = True, output_hidden_states: bool = False
+    ) -> BitStainerOutput:
+        """Stain (N, 3, H, W) images in [0, 1], of any size. `fuse_style` is for real phase images only."""
+        height, width = pixel_values.shape[-2:]
+        x = pixel_values.to(self.stem.weight.dtype)
+        right, below = -width % self.config.size_multiple, -height % self.config.size_multiple
+        if right or below:
+            x = F.pad(x, (0, right, 0, below), mode="replicate")
+        x = activate(self.stem(x.contiguous(memory_format=torch.channels_last)))
+        skips = []
+        for level in self.encoder:
+            x, skip = level(x)
+            skips.append(skip)
+        x, style = self.bottleneck(x)
+        hidden_states = (*skips, x) if output_hidden_states else None
+        fused = self.fuse(style) if fuse_style else style
+        x = x.contiguous(memory_format=torch.channels_last)
+        for level in reversed(self.decoder):
+            x = level(x, skips.pop(), fused)
+        # The sigmoid is in float32: bf16 has only 128 steps between 0.5 and 1, where H&E is.
+        images = self.head(x).float().sigmoid()[..., :height, :width].contiguous()
+        return BitStainerOutput(images=images, style=style, hidden_states=hidden_states)
+
+
+BitStainerModel.register_for_auto_class("AutoModel")
