@@ -1,0 +1,1 @@
+"""Timings beside their baselines. Run each from the repository's root: python -m benchmarks.NAME --help."""

@@ -1,0 +1,40 @@
+"""The command line. Each command parses its arguments, calls the function of the same name, and prints."""
+
+import sys
+
+import typer
+
+from slidefree import __version__
+from slidefree.cli import images, models
+from slidefree.errors import InputError
+
+app = typer.Typer(
+    help="Pathology on fresh, unsectioned tissue.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (images, models):
+    app.add_typer(commands.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
+) -> None:
+    """Options that come before the command."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="slidefree")
+    except InputError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(1)

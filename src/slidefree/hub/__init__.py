@@ -1,0 +1,1 @@
+"""Model folders: made from other formats, and sent to the Hub."""

@@ -1,0 +1,1 @@
+"""Running the models on whole slides and volumes."""
