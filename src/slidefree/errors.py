@@ -53,3 +53,8 @@ def check_positive(**options: float | None) -> None:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"--{name} is {value!r}; choose one of {', '.join(choices)}.")
+
+
+def check_share(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(f"--{name} is {value}; give a share from 0 to 1.")

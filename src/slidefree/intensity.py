@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+MODALITIES = ("he", "fluorescence")
+SLIDE_PERCENTILES = (0.1, 99.9)
+
 
 def as_array(image: Any) -> np.ndarray:
     """A Pillow image, tensor or array as an array with every bit of its values."""
@@ -47,6 +50,13 @@ def full_scale_window(values: np.ndarray) -> np.ndarray:
         # The slack lets through the overshoot that resampling leaves in float images.
         white = next((depth for depth in depths if brightest <= 1.1 * depth), float(brightest))
     return np.repeat([[0.0], [white]], values.shape[-1], axis=1)
+
+
+def slide_window(
+    values: np.ndarray, modality: str, *, rgb: bool, percentiles: Sequence[float] = SLIDE_PERCENTILES
+) -> np.ndarray:
+    """The (2, C) intensities that the encoder takes for 0 and 1, from (..., C) tissue pixels of one slide."""
+    return full_scale_window(values) if modality == "he" else percentile_window(values, percentiles, joint=rgb)
 
 
 def apply_window(pixels: np.ndarray, window: np.ndarray) -> np.ndarray:

@@ -12,8 +12,16 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int, unit: str, *, done: int = 0) -> Iterator[Callable[[int], object]]:
-    """Show a bar with the time left. Yields the function that advances it."""
+def progress(description: str | None, total: int, unit: str, *, done: int = 0) -> Iterator[Callable[[int], object]]:
+    """Show a bar with the time left, unless it has no description. Yields the function that advances it."""
     interval_s = 0.2 if sys.stderr.isatty() else 30  # A log file gets a line now and then, not thousands.
-    with tqdm(desc=description, total=total, initial=done, unit=unit, file=sys.stderr, mininterval=interval_s) as bar:
+    with tqdm(
+        desc=description,
+        total=total,
+        initial=done,
+        unit=unit,
+        file=sys.stderr,
+        mininterval=interval_s,
+        disable=description is None,
+    ) as bar:
         yield bar.update

@@ -13,7 +13,6 @@ from slidefree.errors import InputError, reading
 from slidefree.hub.checkpoints import Weights, read_checkpoint
 from slidefree.models import BitStainerConfig, BitStainerModel
 
-AUTHORS_MPP = 0.1625  # 6.5 µm camera pixels at 40x.
 MARKER = "net.layer_input.0.weight"
 STYLE_MODEL, FULL_MODEL = "uvcgan2_3D_stylefusion", "uvcgan2_3D_emb_sub_style_content"
 

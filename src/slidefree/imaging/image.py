@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from slidefree.errors import InputError, reading
+from slidefree.parallel import core_count, map_ahead
 
 Channels = str | int | Sequence[str | int]
 RegionReader = Callable[[int, slice, slice], np.ndarray]
@@ -22,6 +24,15 @@ class Level:
     height: int
     width: int
     read: RegionReader
+
+
+@dataclass(frozen=True)
+class Acquisition:
+    """What the microscope recorded beside the pixels. Lengths are in µm."""
+
+    na: float | None = None
+    wavelengths: tuple[float | None, ...] = ()  # Of each channel's emission.
+    stage: tuple[float, float] | None = None  # (x, y)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +53,7 @@ class Image:
     z_step: float | None = None  # µm between slices.
     origin: tuple[int, int] = (0, 0)  # (x, y) of the scanned area in level-0 pixels; QuPath counts from there.
     files: tuple[Path, ...] = ()
+    acquisition: Acquisition = Acquisition()
 
     @property
     def height(self) -> int:
@@ -100,9 +112,11 @@ class Image:
 
     def bands(self, rows: int = 256) -> Iterator[np.ndarray]:
         """Everything, as (h, X, C) bands from the top of the first slice to the bottom of the last."""
-        for z in range(self.depth):
-            for y in range(0, self.height, rows):
-                yield self.read(y, 0, min(rows, self.height - y), self.width, z=z)
+
+        def band(place: tuple[int, ...]) -> np.ndarray:
+            return self.read(place[1], 0, min(rows, self.height - place[1]), self.width, z=place[0])
+
+        return map_ahead(band, product(range(self.depth), range(0, self.height, rows)), workers=min(core_count(), 4))
 
     def level_for(self, downsample: float) -> int:
         """The coarsest level that still has the detail of `downsample` level-0 pixels per pixel."""
@@ -160,6 +174,8 @@ class Image:
             return self
         picks = chosen + [self.channels] * self.alpha
         view = self.with_reader(lambda level, z, rows, columns: level.read(z, rows, columns)[..., picks])
+        wavelengths = tuple(self.acquisition.wavelengths[i] for i in chosen if self.acquisition.wavelengths)
+        view = replace(view, acquisition=replace(self.acquisition, wavelengths=wavelengths))
         return replace(view, channel_names=tuple(self.channel_names[i] for i in chosen), rgb=False)
 
     def _channel_index(self, item: str) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from scipy import sparse
@@ -44,6 +45,16 @@ def resample_bands(
         if finished > done:
             yield sums[: finished - done]
         carried, top, done = sums[finished - done :], bottom, int(finished)
+
+
+@lru_cache(maxsize=16)
+def full_weights(source: int, target: int) -> sparse.csr_array:
+    return axis_weights(source, target, slice(0, target))[1]
+
+
+def resize_array(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """(h, w, C) pixels as (height, width, C) float32."""
+    return next(resample_bands([pixels], full_weights(len(pixels), height), full_weights(pixels.shape[1], width)))
 
 
 def resized(image: Image, height: int, width: int, *, fill: float | np.ndarray = 0) -> Image:

@@ -35,12 +35,21 @@ def mask_coverage(mask: np.ndarray, shape: tuple[int, int], ys: np.ndarray, xs: 
     return overlap(ys, shape[0], mask.shape[0]) @ mask.astype(np.float32) @ overlap(xs, shape[1], mask.shape[1]).T
 
 
-def tissue_tiles(mask: np.ndarray, shape: tuple[int, int], extent: int, *, min_tissue: float) -> np.ndarray:
+def coverage_at(mask: np.ndarray, shape: tuple[int, int], coords: np.ndarray, extent: int) -> np.ndarray:
+    """`mask_coverage` for the (N, 2) (x, y) corners of some tiles of a grid."""
+    (xs, columns), (ys, rows) = (np.unique(values, return_inverse=True) for values in coords.T)
+    return mask_coverage(mask, shape, ys, xs, extent)[rows, columns]
+
+
+def tissue_tiles(
+    mask: np.ndarray, shape: tuple[int, int], extent: int, *, min_tissue: float, edges: bool = True
+) -> np.ndarray:
     """The (N, 2) level-0 (x, y) corners of the grid cells that hold enough tissue, row by row.
 
     A cell that overhangs the edge is moved inward, so that its tissue is kept and the encoder sees no padding.
+    Without `edges` it is left out, and no two tiles overlap.
     """
-    ys, xs = (np.arange(0, length, extent) for length in shape)
+    ys, xs = (np.arange(0, length if edges else length - extent + 1, extent) for length in shape)
     rows, columns = (mask_coverage(mask, shape, ys, xs, extent) >= min_tissue - 1e-6).nonzero()
     last = np.maximum(np.array(shape[::-1]) - extent, 0)
     return np.minimum(np.column_stack([xs[columns], ys[rows]]), last).astype(np.int64)

@@ -1,6 +1,7 @@
 """Where the tissue is, on a bright or a dark background."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -9,9 +10,8 @@ from scipy import ndimage
 from slidefree.errors import check_choice
 from slidefree.imaging.image import Image
 from slidefree.imaging.resample import shrunk
-from slidefree.intensity import apply_window, full_scale_window, percentile_window
+from slidefree.intensity import MODALITIES, apply_window, full_scale_window, percentile_window
 
-MODALITIES = ("he", "fluorescence")
 OVERVIEW_MPP = 8.0  # About one nucleus per pixel.
 OVERVIEW_SIDES = 128, 2048
 MIN_FACTOR = 3.0  # Averaging at least so many pixels each way tells faint tissue from noise.
@@ -26,6 +26,11 @@ class Tissue:
     overview: np.ndarray  # (h, w, C) float32 in the image's units, NaN where nothing was scanned.
     modality: str
     background: np.ndarray  # (C,) what an empty area looks like.
+
+    @cached_property
+    def level(self) -> np.ndarray:
+        """(C,) how far typical tissue is from the background."""
+        return np.abs(np.median(self.overview[self.mask], axis=0) - self.background).clip(1e-12)
 
     def picture(self) -> np.ndarray:
         """The overview as (h, w, 3) uint8."""
@@ -140,7 +145,9 @@ def _above_background(
 def _tidied(mask: np.ndarray, mpp: float) -> np.ndarray:
     gap = int(np.clip(round(GAP_UM / mpp / 2), 1, 12)) * 2 + 1
     disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (gap, gap))
-    closed = cv2.morphologyEx(mask.astype(np.uint8), cv2.MORPH_CLOSE, disc)
+    # Padded with its own edge, or the gap between the tissue and the image's border would close too.
+    padded = np.pad(mask.astype(np.uint8), gap, mode="edge")
+    closed = cv2.morphologyEx(padded, cv2.MORPH_CLOSE, disc)[gap:-gap, gap:-gap]
     _, labels, stats, _ = cv2.connectedComponentsWithStats(closed)
     speck = max(5.0, min(SPECK_UM2 / mpp**2, mask.size / 200))
     return (stats[:, cv2.CC_STAT_AREA] >= speck)[labels] & (closed > 0)

@@ -15,6 +15,7 @@ from slidefree.imaging.image import RGB_NAMES, Image
 from slidefree.imaging.resample import to_dtype
 from slidefree.outputs import check_not_input, check_replaceable, staged_file
 from slidefree.parallel import core_count
+from slidefree.progress import progress
 from slidefree.provenance import Record, is_current, parse_record
 
 TILE = 256
@@ -90,8 +91,16 @@ def collect_bands(grid: Grid, bands: Iterable[np.ndarray]) -> np.ndarray:
     return rows.reshape(*[grid.depth] * grid.is_stack, grid.height, grid.width, *[channels] * (channels > 1))
 
 
-def write_image(path: Path, image: Image, record: Record) -> None:
-    write_bands(path, Grid.of(image), image.bands(TILE), record)
+def write_image(path: Path, image: Image, record: Record, *, description: str | None = None) -> None:
+    """With a `description`, it shows a progress bar."""
+
+    def bands() -> Iterator[np.ndarray]:
+        with progress(description, image.depth * image.height, "row") as advance:
+            for band in image.bands():
+                yield band
+                advance(len(band))
+
+    write_bands(path, Grid.of(image), bands(), record)
 
 
 Rows = tuple[int, int, int, np.ndarray]  # level, z, y and up to TILE rows.

@@ -1,7 +1,6 @@
 """Tiles of a slide to feature vectors."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,44 +8,11 @@ from torch import Tensor
 
 from slidefree.errors import InputError
 from slidefree.imaging import Image
-from slidefree.imaging.tissue import Tissue
+from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.inference.loading import ModelSource, load_encoder_processor, load_model, model_sha256
 from slidefree.inference.precision import autocast, check_finite, resolve_precision
 from slidefree.inference.quantize import with_integer_linears
-from slidefree.models import SimplerImageProcessor
 from slidefree.parallel import map_ahead
-
-WINDOW_TILES, WINDOW_PIXELS = 256, 1 << 22  # A slide's window is measured on at most so many.
-
-
-@dataclass(frozen=True)
-class SlideTiles:
-    """The tiles of one slide, and how to scale them."""
-
-    image: Image
-    tissue: Tissue
-    coords: np.ndarray  # (N, 2) level-0 (x, y).
-    extent: int  # Level-0 pixels per tile side.
-
-    def read(self, x: int, y: int, side: int) -> np.ndarray:
-        """One tile in stored values, from the coarsest level that has `side` pixels for it."""
-        level = self.image.level_for(self.extent / side)
-        scale = self.image.levels[level].width / self.image.width
-        size, fill = round(self.extent * scale), self.tissue.background
-        return self.image.read(round(y * scale), round(x * scale), size, size, level=level, fill=fill)
-
-    def window(self, processor: SimplerImageProcessor, side: int) -> np.ndarray:
-        """The slide's (2, C) intensity window, from tissue tiles spread over it."""
-        if self.tissue.modality == "he" and self.image.dtype == np.uint8:
-            return processor.measure_window(np.zeros((1, self.image.channels), np.uint8), "he")
-        chosen = np.unique(np.linspace(0, len(self.coords) - 1, WINDOW_TILES).astype(int))
-
-        def pixels(corner: list[int]) -> np.ndarray:
-            flat = self.read(corner[0], corner[1], side).reshape(-1, self.image.channels)
-            return flat[:: (len(flat) * len(chosen) // WINDOW_PIXELS) | 1].copy()
-
-        sample = np.concatenate(list(map_ahead(pixels, self.coords[chosen].tolist())))
-        return processor.measure_window(sample, self.tissue.modality, rgb=self.image.rgb)
 
 
 class Encoder:
@@ -88,13 +54,12 @@ class Encoder:
                 f"{image.source}: {error}. Choose with --channels from: {image.channel_listing()}."
             ) from None
 
-    def embed(self, tiles: SlideTiles, window: np.ndarray, side: int) -> Iterator[np.ndarray]:
+    def embed(self, tiles: SlideTiles, window: np.ndarray) -> Iterator[np.ndarray]:
         """Batches of (n, D) features, in the order of the tiles. Threads decode the next while the model runs."""
 
         def prepare(corners: np.ndarray) -> Tensor:
             scaled = (
-                self.processor.scale(tiles.read(x, y, side)[None], window, tiles.tissue.modality)
-                for x, y in corners.tolist()
+                self.processor.scale(tiles.read(x, y)[None], window, tiles.tissue.modality) for x, y in corners.tolist()
             )
             batch = torch.cat([self.processor.resize_tiles(tile) for tile in scaled])
             return batch.pin_memory() if self.device.type == "cuda" else batch

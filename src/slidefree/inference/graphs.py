@@ -1,24 +1,19 @@
 """Graphs exported from a model and run by OpenVINO, which needs no compiler. They are cached on disk."""
 
-import hashlib
 import inspect
-import os
-import shutil
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from huggingface_hub.constants import HF_HOME
 from torch import Tensor, nn
 
+from slidefree.cache import cached
 from slidefree.errors import InputError, require
-from slidefree.outputs import staged_file
 
 KEPT_GRAPHS = 8  # Each is as large as the model's weights.
 
@@ -33,10 +28,6 @@ def _openvino() -> ModuleType:
     return require("openvino", package="openvino", purpose="An exported graph")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("SLIDEFREE_CACHE") or Path(HF_HOME) / "slidefree") / "graphs"
-
-
 def _export(module: nn.Module, shape: tuple[int, ...]) -> Any:
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
         program = torch.export.export(module, (torch.zeros(shape),))
@@ -46,20 +37,15 @@ def _export(module: nn.Module, shape: tuple[int, ...]) -> Any:
 def _cached_export(module: nn.Module, shape: tuple[int, ...], weights_key: str) -> Any:
     openvino = _openvino()
     code = sorted({Path(inspect.getfile(type(part))) for part in module.modules()})
-    digest = hashlib.sha256(repr((weights_key, shape, torch.__version__, openvino.__version__)).encode())
-    digest.update(b"".join(file.read_bytes() for file in code))
-    entry = cache_folder() / digest.hexdigest()[:32]
-    with suppress(OSError, RuntimeError):  # Absent, or cut short: export again.
-        os.utime(entry)
-        return openvino.Core().read_model(entry / "graph.xml")
-    graph = _export(module, shape)
-    with suppress(InputError, OSError, RuntimeError):  # A full or read-only disk only costs the next run an export.
-        with staged_file(entry) as staged:
-            staged.mkdir()
-            openvino.save_model(graph, staged / "graph.xml", compress_to_fp16=False)
-        for old in sorted(cache_folder().glob("[0-9a-f]*"), key=os.path.getmtime)[:-KEPT_GRAPHS]:
-            shutil.rmtree(old)
-    return graph
+    key = weights_key, shape, torch.__version__, openvino.__version__, [file.read_bytes() for file in code]
+
+    def save(folder: Path) -> None:
+        openvino.save_model(_export(module, shape), folder / "graph.xml", compress_to_fp16=False)
+
+    try:
+        return openvino.Core().read_model(cached("graphs", key, save, keep=KEPT_GRAPHS) / "graph.xml")
+    except (InputError, RuntimeError):  # A full or read-only disk only costs each run an export.
+        return _export(module, shape)
 
 
 def compile_graph(

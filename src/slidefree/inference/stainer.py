@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from slidefree.imaging import Image
-from slidefree.imaging.resample import axis_weights, resample_bands, to_dtype
+from slidefree.imaging.resample import full_weights, resample_bands, to_dtype
 from slidefree.imaging.tiling import BlendAxis, blend_axis
 from slidefree.inference import graphs
 from slidefree.inference.loading import ModelSource, load_model, load_stainer_processor, model_sha256
@@ -58,7 +58,7 @@ class Stainer:
         network = self._network(view, (down.size, across.size), count)
         places = ((z, y) for z in range(view.depth) for y in down.starts)
         inputs = map_ahead(lambda place: view.read(place[1], 0, down.size, view.width, z=place[0]), places, workers=2)
-        weights = [axis_weights(n, m, slice(0, m))[1] for n, m in ((view.height, height), (view.width, width))]
+        weights = full_weights(view.height, height), full_weights(view.width, width)
         with progress("Staining", count, "tile") as advance:
             for _ in range(view.depth):
                 rows = (self._tile_row(network, band, across, advance) for band in islice(inputs, len(down.starts)))

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from slidefree.data.authors_layout import AUTHORS_VOXEL
 from slidefree.errors import InputError, check_choice, check_positive
 from slidefree.hub import convert_stainer, convert_timm
 from slidefree.hub.checkpoints import read_weights
@@ -39,7 +40,7 @@ def convert(
     weights, inputs = read_weights(path), [path]
     if convert_stainer.MARKER in weights:
         files = convert_stainer.RunFiles.around(path)
-        model = convert_stainer.convert_stainer(files, weights, mpp=mpp or convert_stainer.AUTHORS_MPP, heads=heads)
+        model = convert_stainer.convert_stainer(files, weights, mpp=mpp or AUTHORS_VOXEL[0], heads=heads)
         processor = BitStainerImageProcessor(**NOTEBOOK_RECIPE if preprocessing == "notebooks" else {})
         inputs = files.paths()
         fusion = f"{model.config.fusion}, weight {model.fusion_weight:.3g}" if model.fusion_weight else "none"

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from slidefree.errors import InputError, check_choice, check_positive
+from slidefree.errors import check_choice, check_positive, check_share
 from slidefree.imaging import Image, ImageSource, open_image
 from slidefree.imaging.image import Channels
+from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.imaging.tiling import tile_extent, tissue_tiles
-from slidefree.imaging.tissue import MODALITIES, detect_tissue
+from slidefree.imaging.tissue import detect_tissue
 from slidefree.inference import features
-from slidefree.inference.encoder import Encoder, SlideTiles
+from slidefree.inference.encoder import Encoder
 from slidefree.inference.features import SlideFeatures
 from slidefree.inference.loading import ModelSource
+from slidefree.intensity import MODALITIES
 from slidefree.outputs import check_replaceable
 from slidefree.progress import note, progress
 from slidefree.provenance import Record, is_current, make_record
@@ -66,8 +68,7 @@ def embed(
     check_positive(mpp=mpp, z_step=z_step, tile_mpp=tile_mpp, tile_size=tile_size)
     if modality is not None:
         check_choice("modality", modality, MODALITIES)
-    if not 0 <= min_tissue <= 1:
-        raise InputError(f"--min-tissue is {min_tissue}; give a share from 0 to 1.")
+    check_share("min-tissue", min_tissue)
     sources: list[Any] = list(slides) if isinstance(slides, list | tuple) else [slides]
     inputs = name_inputs(sources, expand_folders=z is None)
     many = isinstance(slides, list | tuple) or len(inputs) > 1
@@ -145,8 +146,8 @@ class _Job:
         tissue = detect_tissue(image, self.modality)
         self.encoder.check_channels(image, tissue.modality)
         coords = tissue_tiles(tissue.mask, (image.height, image.width), extent, min_tissue=self.min_tissue)
-        tiles = SlideTiles(image, tissue, coords, extent)
-        window = tiles.window(self.encoder.processor, self.tile_size) if len(coords) else None
+        tiles = SlideTiles(image, tissue, coords, extent, self.tile_size)
+        window = tiles.window(self.encoder.processor.percentiles) if len(coords) else None
         results = {
             "status": "ok" if len(coords) else "no tissue",
             "modality": tissue.modality,
@@ -161,7 +162,7 @@ class _Job:
                 yield np.zeros((0, self.encoder.width()), np.float32)
                 return
             with progress(name, len(coords), "tile") as advance:
-                for batch in self.encoder.embed(tiles, window, self.tile_size):
+                for batch in self.encoder.embed(tiles, window):
                     advance(len(batch))
                     yield batch
 

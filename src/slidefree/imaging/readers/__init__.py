@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,3 +85,23 @@ def _open_path(path: Path, axes: str | None) -> Image:
         else:
             raise InputError(f"{path}: not a known image type. Save it as OME-TIFF, or as one of {', '.join(READERS)}.")
     return replace(image, files=(path, *image.files))
+
+
+def open_plane(
+    source: ImageSource,
+    mpp: float | None,
+    *,
+    fill_mpp: float | None,
+    z_step: float | None = None,
+    z: int | None = None,
+    axes: str | None = None,
+) -> Image:
+    """One side of a pair, as a 2D image. Options that both sides share apply only where they are needed.
+
+    `mpp` overrides the file's pixel size, and `fill_mpp` stands in for a missing one.
+    """
+    with suppress(InputError):
+        if axes and open_image(source).rgb:
+            axes = None
+    image = open_image(open_image(source, mpp=mpp, axes=axes), mpp=fill_mpp, z_step=z_step, override=False)
+    return image.select_slice(z if image.depth > 1 else None)

@@ -24,7 +24,8 @@ def guess_axes(shape: tuple[int, ...], dtype: np.dtype) -> str:
 
 
 def open_array(data: Any, axes: str | None) -> Image:
-    array = data if isinstance(data, np.ndarray) else as_array(data)
+    """Arrays of h5py, zarr and dask stay where they are, and are sliced on demand."""
+    array = data if isinstance(getattr(data, "dtype", None), np.dtype) else as_array(data)
     if array.ndim < 2:
         raise InputError(f"the array: has shape {array.shape}. Pass an image, a stack or a path.")
     stored = guess_axes(array.shape, array.dtype)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -17,12 +16,11 @@ from slidefree.errors import InputError
 from slidefree.imaging.image import RGB_NAMES, Image, Level
 from slidefree.imaging.readers.arrays import guess_axes
 from slidefree.imaging.readers.layout import UNNAMED, resolve_layout
+from slidefree.imaging.readers.ome import SIDE_PICTURE, OmeMetadata, Spacing, parse_ome
 from slidefree.imaging.readers.scanners import open_scan
 from slidefree.imaging.readers.tiff_pixels import OpenTiff, SeriesPixels
 from slidefree.imaging.readers.units import to_micrometres, with_spacing
 
-Spacing = tuple[float | None, float | None, float | None]
-SIDE_PICTURE = re.compile("label|macro|thumbnail|overview|preview", re.IGNORECASE)
 RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
 
 
@@ -43,11 +41,14 @@ def open_tiff(path: Path, axes: str | None) -> Image:
     pixels = [SeriesPixels(tiff, level, layout).level() for level in levels]
 
     key = series.keyframe
-    names, spacing = _ome_metadata(file) if file.is_ome else ([], _tag_spacing(file, key))
+    ome = parse_ome(file.ome_metadata or "") if file.is_ome else OmeMetadata()
+    spacing = (own or tagged for own, tagged in zip(ome.spacing, _tag_spacing(file, key), strict=True))
     colour = key.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) or "S" in (axes or "").upper()
     # Writers that are handed four 16-bit channels mark the fourth as alpha unasked.
     alpha = tuple(key.extrasamples[-1:]) in ((1,), (2,)) and (series.dtype == np.uint8 or _is_mask(pixels[-1]))
-    image = layout.image(path, pixels, series.dtype, names=names, colour=colour, alpha=alpha)
+    image = layout.image(path, pixels, series.dtype, names=ome.names, colour=colour, alpha=alpha)
+    if len(ome.names) == image.channels:
+        image = replace(image, acquisition=ome.acquisition)
     if series.is_multifile:
         companions = {Path(page.parent.filehandle.path) for page in series if page is not None}
         image = replace(image, files=tuple(sorted(companions)))
@@ -114,16 +115,6 @@ def _is_mask(level: Level) -> bool:
     y = level.height // 2
     last = level.read(0, slice(y, y + 1), slice(0, level.width))[..., -1]
     return len(np.unique(last[last > 0])) <= 1
-
-
-def _ome_metadata(file: tifffile.TiffFile) -> tuple[list[str | None], Spacing]:
-    images = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image")
-    main = [image for image in images if not SIDE_PICTURE.search(image.get("Name", ""))] or images
-    pixels = main[0].findall("{*}Pixels")[0]
-    x, y, z = (to_micrometres(pixels.get(f"PhysicalSize{a}"), pixels.get(f"PhysicalSize{a}Unit", "µm")) for a in "XYZ")
-    if x is None:
-        x, y, _ = _tag_spacing(file, file.pages.first)
-    return [channel.get("Name") for channel in pixels.findall("{*}Channel")], (x, y, z)
 
 
 def _tag_spacing(file: tifffile.TiffFile, key: Any) -> Spacing:

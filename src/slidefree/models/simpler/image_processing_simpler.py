@@ -10,16 +10,17 @@ from torch import Tensor
 from transformers import BaseImageProcessor, BatchFeature
 
 from .intensity import (
+    MODALITIES,
+    SLIDE_PERCENTILES,
     SavesIntensityModule,
     apply_window,
     as_array,
     channel_matrix,
     full_scale_window,
-    percentile_window,
+    slide_window,
 )
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-MODALITIES = ("he", "fluorescence")
 
 
 class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
@@ -38,7 +39,7 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         image_mean: Sequence[float] = IMAGENET_MEAN,
         image_std: Sequence[float] = IMAGENET_STD,
         channel_map: Sequence[Sequence[float]] | None = None,
-        percentiles: Sequence[float] = (0.1, 99.9),
+        percentiles: Sequence[float] = SLIDE_PERCENTILES,
         **kwargs: Any,
     ) -> None:
         # A stock processor's file resizes and then crops. We resize straight to the crop, and keep the whole tile.
@@ -57,10 +58,6 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         """Saved under the name of DINOv2's stock processor, which then treats 8-bit RGB as we do, with no prompt."""
         stock = {"do_resize": True, "resample": 2, "do_center_crop": False, "do_rescale": True, "do_normalize": True}
         return {**super().to_dict(), **stock, "image_processor_type": "BitImageProcessor"}
-
-    def measure_window(self, pixels: np.ndarray, modality: str, *, rgb: bool = False) -> np.ndarray:
-        """The (2, C) intensities that map to 0 and 1, from (..., C) tissue pixels of one slide."""
-        return full_scale_window(pixels) if modality == "he" else percentile_window(pixels, self.percentiles, joint=rgb)
 
     def mixing(self, channels: int, modality: str) -> np.ndarray:
         return channel_matrix(channels, None if modality == "he" else self.channel_map)
@@ -95,7 +92,7 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
             images: Pillow images, arrays or tensors, (H, W), (H, W, C) or (C, H, W).
             modality: "he" or "fluorescence". By default three or four 8-bit channels are a colour picture and
                 stay as they are, as does any picture whose background is bright. The rest is fluorescence.
-            window: (2, C) low and high ends, from `measure_window` on the whole slide. By default it is measured
+            window: (2, C) low and high ends, measured on the whole slide. By default it is measured
                 on all the tiles given together, never on each.
             input_data_format: "channels_first" or "channels_last". By default the shorter end holds the channels.
         """
@@ -108,7 +105,9 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         if modality not in MODALITIES:
             raise ValueError(f"modality is {modality!r}; choose one of {', '.join(MODALITIES)}.")
         rgb = pixels.dtype == np.uint8 and pixels.shape[-1] == 3
-        ends = self.measure_window(pixels, modality, rgb=rgb) if window is None else np.reshape(window, (2, -1))
+        if window is None:
+            window = slide_window(pixels, modality, rgb=rgb, percentiles=self.percentiles)
+        ends = np.reshape(window, (2, -1))
         batch = [self.standardize(self.resize_tiles(self.scale(tile[None], ends, modality))) for tile in tiles]
         return BatchFeature({"pixel_values": torch.cat(batch).contiguous().numpy()}, tensor_type=return_tensors)
 
