@@ -1,0 +1,1 @@
+"""Optical sectioning by structured illumination: from raw three-phase fields to a mosaic."""
