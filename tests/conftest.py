@@ -84,3 +84,10 @@ def cli(capsys):
         return exit_.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    import slidefree
+
+    return slidefree.simulate(out=tmp_path_factory.mktemp("simulated"), preset="tiny")

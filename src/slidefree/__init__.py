@@ -20,7 +20,13 @@ _HOMES = {
         "BitStainerModel",
         "BitStainerImageProcessor",
     ),
-    **{f"workflows.{name}": (name,) for name in ("inspect", "embed", "stain", "convert", "demo")},
+    **{
+        f"workflows.{name}": (name,)
+        for name in ("inspect", "embed", "stain", "convert", "register", "simulate", "demo")
+    },
+    "workflows.fluorescence": ("reconstruct", "deconvolve", "colorize"),
+    "workflows.dataset": ("dataset_pairs", "dataset_histobit3d"),
+    "data.tiles": ("TileDataset",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = list(_MODULE_OF)

@@ -7,7 +7,19 @@ import typer
 from typer import Argument, Option
 
 import slidefree
-from slidefree.cli.options import Axes, Channels, Model, Mpp, OutFolder, OutImage, Precision, ZStep, wrote
+from slidefree.cli.options import (
+    Axes,
+    Channels,
+    MinTissue,
+    Model,
+    Mpp,
+    OutFolder,
+    OutImage,
+    Precision,
+    Slice,
+    ZStep,
+    wrote,
+)
 
 app = typer.Typer()
 
@@ -23,9 +35,9 @@ def embed(
     tile_size: Annotated[int | None, Option(help="Tile side in pixels. [default: the model's, or 256]")] = None,
     channels: Channels = None,
     modality: Annotated[str | None, Option(help="he or fluorescence. [default: from the background]")] = None,
-    z: Annotated[int | None, Option(help="Which slice of a stack, from 0.")] = None,
+    z: Slice = None,
     axes: Axes = None,
-    min_tissue: Annotated[float, Option(help="The share of a tile that must be tissue.")] = 0.1,
+    min_tissue: MinTissue = 0.1,
     precision: Precision = "auto",
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:

@@ -15,6 +15,8 @@ Mpp = Annotated[float | None, Option(help="Pixel size in µm. Overrides one inpu
 ZStep = Annotated[float | None, Option(help="Distance between slices in µm, likewise.")]
 Axes = Annotated[str | None, Option(help="The stored axes, such as ZYX or CYX, where the file does not say.")]
 Channels = Annotated[str | None, Option(help="Channels by name or by index from 0, such as 0,2 or DAPI.")]
+Slice = Annotated[int | None, Option(help="Which slice of a stack, from 0.")]
+MinTissue = Annotated[float, Option(help="The share of a tile that must be tissue.")]
 Precision = Annotated[str, Option(help="auto, fp32, bf16, fp16 or int8. auto is 16-bit where that is native.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

@@ -1,0 +1,1 @@
+"""Training data: builders for `datasets`, and the tissue simulator."""

@@ -1,0 +1,113 @@
+"""The two `datasets` builders, and their export as Parquet that `load_dataset` opens."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Features, List, Value
+
+Rows = Iterable[dict[str, Any]]
+
+
+def _pixels(column: str) -> dict[str, Any]:
+    return {column: Value("binary"), f"{column}_shape": List(Value("int32")), f"{column}_dtype": Value("string")}
+
+
+def _values(dtype: str, *columns: str) -> dict[str, Any]:
+    return {column: Value(dtype) for column in columns}
+
+
+class _TileBuilder(datasets.GeneratorBasedBuilder):
+    """Builds one split from rows that are made as they are asked for."""
+
+    DEFAULT_WRITER_BATCH_SIZE = 32  # Rows per row group, of about half a megabyte each.
+    FEATURES: Features
+    split: str
+    rows: Rows
+
+    def _info(self) -> datasets.DatasetInfo:
+        return datasets.DatasetInfo(description=self.__doc__ or "", features=self.FEATURES)
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        return [datasets.SplitGenerator(name=self.split)]
+
+    def _generate_examples(self, **_: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+        yield from enumerate(self.rows)
+
+
+class PairedTilesBuilder(_TileBuilder):
+    """Registered tiles of H&E and of a slide-free modality."""
+
+    FEATURES = Features(
+        _pixels("he")
+        | _pixels("sim")
+        | {f"{side}_window": List(List(Value("float64"))) for side in ("he", "sim")}
+        | _values("string", "slide", "patient")
+        | _values("int64", "x", "y")
+        | _values("float64", "mpp", "confidence")
+    )
+
+
+class HistoBit3dBuilder(_TileBuilder):
+    """Tiles of phase volumes with their fluorescence, and unpaired tiles of H&E."""
+
+    FEATURES = Features(
+        _pixels("image")
+        | _pixels("fluorescence")
+        | _values("string", "domain", "source", "patient")
+        | _values("int64", "z", "x", "y", "source_height", "source_width")
+        | _values("float64", "mpp", "z_step")
+        | _values("bool", "preprocessed")
+    )
+
+
+def _export_split(builder_class: type[_TileBuilder], rows: Rows, folder: Path, split: str) -> int:
+    # A new cache folder each time: `datasets` would otherwise hand back rows of files that have since changed.
+    work = folder / ".building"
+    builder = builder_class(cache_dir=str(work / "cache"))
+    builder.split, builder.rows = split, rows
+    try:
+        builder.download_and_prepare(str(work / "out"), file_format="parquet")
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
+    for number, file in enumerate(sorted((work / "out").glob("*.parquet"))):
+        file.replace(folder / f"{split}-{number:05}.parquet")
+    shutil.rmtree(work)
+    return int(builder.info.splits[split].num_examples)
+
+
+def export(
+    builder: type[_TileBuilder], configs: Mapping[str, Mapping[str, Rows]], folder: Path
+) -> dict[str, dict[str, int]]:
+    """Write `<config>/<split>-N.parquet` and the card that lists them. Returns the rows of each split that has any."""
+    counts: dict[str, dict[str, int]] = {}
+    bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        for config, splits in configs.items():
+            for split, rows in splits.items():
+                if (first := next(rows := iter(rows), None)) is not None:
+                    counts.setdefault(config, {})[split] = _export_split(
+                        builder, chain([first], rows), folder / config, split
+                    )
+    finally:
+        if bars:
+            datasets.enable_progress_bars()
+    listing = [
+        {
+            "config_name": config,
+            "default": i == 0,
+            "data_files": [{"split": s, "path": f"{config}/{s}-*.parquet"} for s in splits],
+        }
+        for i, (config, splits) in enumerate(counts.items())
+    ]
+    (folder / "README.md").write_text(
+        f"---\nconfigs: {json.dumps(listing)}\n---\n\n{builder.__doc__} Each image is stored as raw bytes:\n\n"
+        '```python\nnumpy.frombuffer(row[name], row[f"{name}_dtype"]).reshape(row[f"{name}_shape"])\n```\n',
+        "utf-8",
+    )
+    return counts
