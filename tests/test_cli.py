@@ -34,7 +34,7 @@ def test_every_command_has_a_python_twin_with_its_options_and_defaults(name, com
     twin = inspect.signature(getattr(slidefree, name)).parameters
 
     for option in command.params:
-        if option.name not in ("as_json", "overrides"):
+        if option.name != "as_json":
             assert option.required or twin[option.name].default == option.default, option.name
             assert option.name in twin
 

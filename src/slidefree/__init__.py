@@ -10,10 +10,11 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "errors": ("InputError", "BatchError"),
+    "errors": ("InputError", "BatchError", "TrainingError"),
     "imaging": ("Image", "open_image"),
     "models": (
         "SimplerConfig",
+        "SimplerForPreTraining",
         "SimplerModel",
         "SimplerImageProcessor",
         "BitStainerConfig",
@@ -26,6 +27,8 @@ _HOMES = {
     },
     "workflows.fluorescence": ("reconstruct", "deconvolve", "colorize"),
     "workflows.dataset": ("dataset_pairs", "dataset_histobit3d"),
+    "workflows.train": ("train_simpler",),
+    "workflows.evaluate": ("evaluate_alignment",),
     "data.tiles": ("TileDataset",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}

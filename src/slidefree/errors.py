@@ -19,6 +19,10 @@ class BatchError(InputError):
         super().__init__(f"{len(failures)} of {total} inputs failed:{listing}")
 
 
+class TrainingError(InputError):
+    """A run diverged or collapsed. Its last good checkpoint is kept."""
+
+
 @contextmanager
 def reading(source: object) -> Iterator[None]:
     """Blame the file for whatever a decoder raises: codecs share no exception type."""

@@ -47,7 +47,7 @@ class PairedTilesBuilder(_TileBuilder):
         | _pixels("sim")
         | {f"{side}_window": List(List(Value("float64"))) for side in ("he", "sim")}
         | _values("string", "slide", "patient")
-        | _values("int64", "x", "y")
+        | _values("int64", "x", "y", "extent")
         | _values("float64", "mpp", "confidence")
     )
 

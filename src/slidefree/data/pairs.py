@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from slidefree.cache import cached
+from slidefree.data.paired_tiles import SIDES
 from slidefree.data.splits import Member, assign_splits
 from slidefree.data.tiles import pixel_cells
 from slidefree.errors import InputError
@@ -28,7 +29,6 @@ from slidefree.progress import note, progress
 from slidefree.provenance import fingerprint
 from slidefree.tables import Row, read_table
 
-SIDES = "he", "sim"
 MIN_TRUSTED = 0.5  # Of a tile's shared tissue.
 NEAR_IDENTITY = 1.5  # Pixels of median shift that are not worth resampling for.
 
@@ -159,7 +159,7 @@ class PairTiler:
                 )
             note(f"{pair.name}: {keep.sum()} of {len(keep)} tiles kept.")
             common = {f"{side}_window": tiles[side].window().tolist() if side in tiles else None for side in SIDES}
-            common |= {"slide": pair.name, "patient": pair.patient, "mpp": self.tile_mpp}
+            common |= {"slide": pair.name, "patient": pair.patient, "mpp": self.tile_mpp, "extent": grid.extent}
 
             def row(index: int) -> dict[str, Any]:
                 x, y = grid.coords[index].tolist()

@@ -12,16 +12,24 @@ from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.inference.loading import ModelSource, load_encoder_processor, load_model, model_sha256
 from slidefree.inference.precision import autocast, check_finite, resolve_precision
 from slidefree.inference.quantize import with_integer_linears
+from slidefree.models import SimplerImageProcessor
 from slidefree.parallel import map_ahead
 
 
 class Encoder:
     """An image encoder with its preprocessing, ready to run."""
 
-    def __init__(self, source: ModelSource, *, precision: str = "auto", trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        *,
+        precision: str = "auto",
+        trust_remote_code: bool = False,
+        processor: SimplerImageProcessor | None = None,
+    ) -> None:
         model = load_model(source, stainer=False, trust_remote_code=trust_remote_code)
         self.name, self.config, self.device = model.name_or_path or "the model", model.config, model.device
-        self.processor = load_encoder_processor(model)
+        self.processor = processor or load_encoder_processor(model)
         self.sha256 = model_sha256(model, self.processor)
         self.precision = resolve_precision(precision, self.device)
         tower = getattr(model, "vision_model", model)  # CLIP and its kin also hold a text model.

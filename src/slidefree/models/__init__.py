@@ -5,7 +5,7 @@ SIMPLER needs no entry: it is saved as a stock `dinov2`, and an entry would capt
 
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
-from slidefree.models.simpler import SimplerConfig, SimplerImageProcessor, SimplerModel
+from slidefree.models.simpler import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
 from slidefree.models.stainer import BitStainerConfig, BitStainerImageProcessor, BitStainerModel
 
 AutoConfig.register(BitStainerConfig.model_type, BitStainerConfig)
@@ -19,6 +19,7 @@ __all__ = [
     "BitStainerImageProcessor",
     "BitStainerModel",
     "SimplerConfig",
+    "SimplerForPreTraining",
     "SimplerImageProcessor",
     "SimplerModel",
 ]

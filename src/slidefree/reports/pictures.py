@@ -1,6 +1,7 @@
 """Small pictures that let a person check a result at a glance."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import cv2
@@ -72,3 +73,24 @@ def stored_record(path: Path) -> Record | None:
             return parse_record(picture.info.get("slidefree"))
     except OSError:
         return None
+
+
+def tile_sheet(lines: Mapping[str, np.ndarray], captions: Sequence[str], side: int = 128) -> np.ndarray:
+    """Labelled lines of (N, H, W, 3) tiles, uint8 or in [0, 1], with a caption under each column."""
+
+    def text(words: str, height: int) -> np.ndarray:
+        blank = np.full((height, side + 4, 3), 255, np.uint8)
+        return cv2.putText(
+            blank, words, (4, height // 2 + 6), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (0, 0, 0), 1, cv2.LINE_AA
+        )
+
+    def framed(tile: np.ndarray) -> np.ndarray:
+        pixels = tile if tile.dtype == np.uint8 else np.rint(255 * tile.clip(0, 1)).astype(np.uint8)
+        return np.pad(
+            cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA),
+            [(2, 2), (2, 2), (0, 0)],
+            constant_values=255,
+        )
+
+    rows = [np.hstack([text(label, side + 4), *map(framed, tiles)]) for label, tiles in lines.items()]
+    return np.vstack([*rows, np.hstack([text(caption, 28) for caption in ("", *captions)])])

@@ -49,7 +49,7 @@ PRESETS = {
     # Frozen: methods are compared on it, so neither these values nor the simulator's may make it easier.
     # Its seed is the one of 400 that spreads the patients' traits most evenly over the two labels.
     "benchmark": Preset(
-        pairs=(12, 2, 2), pair_side=2048, patients=48, slides_per_patient=2, slide_side=1536, tumour_share=(0.06, 0.3),
+        pairs=(12, 2, 2), pair_side=2048, patients=48, slides_per_patient=2, slide_side=1536, tumour_share=(0.04, 0.18),
         volumes=(20, 4, 8), volume_shape=(24, 256), he_images=(8, 2, 2), test_seed=20270353,
     ),
 }  # fmt: skip

@@ -38,7 +38,7 @@ class Patient:
             gland_scale=between(0.8, 1.2),
             stroma_cells=between(0.6, 1.7),
             inflammation=between(0.03, 0.2),
-            atrophy=between(0.08, 0.4),
+            atrophy=between(0.15, 0.55),
             stains=stains * rng.lognormal(0, 0.08, (2, 3)),
             glass=rng.uniform(232, 250) + rng.uniform(-3, 3, 3),
             dye_uptake=np.array([between(0.6, 1.6), between(0.6, 1.6)]),

@@ -51,8 +51,8 @@ def _grating(frames: np.ndarray, taper: np.ndarray) -> tuple[np.ndarray, float] 
     around = np.roll(power, (1 - row, 1 - column), (0, 1))[:3, :3] / power[row, column]
     dx, dy, _ = peak(np.log(around + 1e-12))
     down, across = float(fy[row] + dy / len(fy)), float(fx[column] + dx / len(fx))
-    y, x = np.indices(taper.shape, np.float32)
-    return 2 * math.pi * (down * y + across * x), 1 / math.hypot(down, across)
+    cycles = np.add.outer(down * np.arange(len(fy)), across * np.arange(len(fx)))
+    return np.asarray(2 * math.pi * cycles, np.float32), 1 / math.hypot(down, across)
 
 
 def _equalised(frames: np.ndarray, period: float) -> np.ndarray:

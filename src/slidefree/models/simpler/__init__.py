@@ -3,5 +3,6 @@
 from .configuration_simpler import SimplerConfig
 from .image_processing_simpler import SimplerImageProcessor
 from .modeling_simpler import SimplerModel
+from .pretraining_simpler import SimplerForPreTraining
 
-__all__ = ["SimplerConfig", "SimplerImageProcessor", "SimplerModel"]
+__all__ = ["SimplerConfig", "SimplerForPreTraining", "SimplerImageProcessor", "SimplerModel"]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import BaseImageProcessor, BatchFeature
 
+from .augmentation_simpler import Augmentation, Views, make_views
 from .intensity import (
     MODALITIES,
     SLIDE_PERCENTILES,
@@ -76,6 +77,16 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         """The output of `scale`, on any device, as the encoder's float32 input."""
         mean, std = (torch.tensor(x, device=tiles.device)[:, None, None] for x in (self.image_mean, self.image_std))
         return ((tiles / 255 if tiles.dtype == torch.uint8 else tiles) - mean) / std
+
+    def augment(self, he: Tensor, sim: Tensor, settings: Augmentation, draws: Tensor | None = None) -> Views:
+        """Normalised training crops of (B, 3, H, W) registered tiles from `scale`, made on their device.
+
+        Args:
+            draws: (B, *settings.draws_shape) uniform numbers that decide every crop. By default torch draws them.
+        """
+        draws = torch.rand(len(he), *settings.draws_shape) if draws is None else draws
+        he, sim = (tiles / 255 if tiles.dtype == torch.uint8 else tiles for tiles in (he, sim))
+        return Views(*map(self.standardize, make_views(he, sim, self.size["height"], settings, draws.to(he.device))))
 
     def preprocess(
         self,

@@ -1,0 +1,63 @@
+"""Commands that train and score models."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import slidefree
+from slidefree.cli.options import Json, Model, OutFolder, Precision, show, wrote
+from slidefree.errors import InputError
+
+app = typer.Typer()
+train = typer.Typer(help="Train a model. Repeat the command to resume.", no_args_is_help=True)
+evaluate = typer.Typer(help="Score a model.", no_args_is_help=True)
+app.add_typer(train, name="train")
+app.add_typer(evaluate, name="evaluate")
+
+Data = Annotated[Path, Option(help="A folder from `slidefree dataset`.")]
+
+
+def _settings(words: list[str]) -> dict[str, str]:
+    """`--name value` and `--name=value` as a dictionary. A bare `--name` is true."""
+    values: dict[str, list[str]] = {}
+    for word in words:
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+            values[name] = [value] * bool(value)
+        elif values:
+            values[name].append(word)
+        else:
+            raise InputError(f"{word!r} is not an option. Write a recipe's field as --name value.")
+    return {name: " ".join(given) or "true" for name, given in values.items()}
+
+
+@train.command("simpler", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def train_simpler(
+    context: typer.Context,
+    data: Data,
+    out: OutFolder,
+    recipe: Annotated[str, Option(help="paper, finetune, quick, or a YAML file.")] = "finetune",
+    init: Annotated[str | None, Option(help="A model to start from. [default: the recipe's]")] = None,
+    stages: Annotated[str, Option(help="Which stages to run.")] = "1,2,3,4",
+) -> None:
+    """Train the SIMPLER encoder on paired tiles. Any field of the recipe can follow, such as --batch-size 8.
+
+    Example: slidefree train simpler --data tiles --out encoder --recipe quick
+    """
+    wrote(
+        slidefree.train_simpler(data=data, out=out, recipe=recipe, init=init, stages=stages, **_settings(context.args))
+    )
+
+
+@evaluate.command("alignment")
+def evaluate_alignment(
+    model: Model,
+    data: Data,
+    split: Annotated[str | None, Option(help="[default: test, or else validation, or else train]")] = None,
+    precision: Precision = "auto",
+    as_json: Json = False,
+) -> None:
+    """Cross-modal recall on paired tiles, and the accuracy of a fresh modality probe."""
+    show(slidefree.evaluate_alignment(model=model, data=data, split=split, precision=precision), as_json)

@@ -1,0 +1,44 @@
+"""Which tiles, and which random draws, make each batch. A batch depends on its number alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidefree.data.paired_tiles import PairedTiles
+from slidefree.inference.pairs import scaled_tiles
+from slidefree.models import SimplerImageProcessor
+from slidefree.training.simpler.recipes import SimplerRecipe
+
+
+@dataclass(frozen=True)
+class PairBatches:
+    tiles: PairedTiles
+    processor: SimplerImageProcessor
+    recipe: SimplerRecipe
+    stage: int
+
+    @property
+    def pool(self) -> np.ndarray:
+        """The rows to draw from. Unpaired ones can join until the losses compare partners."""
+        return np.arange(len(self.tiles.rows)) if self.stage <= 2 else self.tiles.paired
+
+    def __call__(self, index: int, rank: int, processes: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The H&E tiles, the slide-free tiles and the draws. All is drawn for the whole batch, then shared out."""
+        recipe, pool = self.recipe, self.pool
+        size = recipe.batch_size * processes
+        epoch, position = divmod(index, len(pool) // size)
+        chosen = np.random.default_rng([recipe.seed, self.stage, 0, epoch]).permutation(pool)[position * size :][:size]
+        rng, mine = np.random.default_rng([recipe.seed, self.stage, 1, index]), slice(rank, None, processes)
+        draws = torch.from_numpy(rng.random((size, *recipe.draws_shape), np.float32)[mine])
+        # One shift for the whole batch, so that its tiles do not come to overlap and be each other's negatives.
+        down, right = (rng.integers(self.tiles.tile_size, size=2) * recipe.shift_tiles).tolist()
+        rows, sides = [self.tiles.read(i, (down, right)) for i in chosen[mine].tolist()], []
+        for side, having in self.tiles.having.items():
+            spares = rng.choice(having, size)[mine].tolist()  # For the side that an unpaired row lacks.
+            filled = [
+                self.tiles.read(spare) if row[side] is None else row for row, spare in zip(rows, spares, strict=True)
+            ]
+            sides.append(scaled_tiles(filled, side, self.processor))
+        return sides[0], sides[1], draws

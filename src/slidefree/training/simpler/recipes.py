@@ -1,0 +1,112 @@
+"""How to train SIMPLER."""
+
+from dataclasses import dataclass, replace
+
+from slidefree.errors import InputError, check_positive, check_share
+from slidefree.models.simpler.augmentation_simpler import Augmentation
+from slidefree.training.recipe import LoopSettings
+
+STAGES = 1, 2, 3, 4
+PerStage = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimplerRecipe(LoopSettings, Augmentation):
+    """Only what is marked so is the paper's. It leaves the rest open, and there we follow DINO and DINOv2."""
+
+    init: str | None = None  # A DINOv2-type model to start from. None is a random ViT-L/16, the paper's size.
+    lora_rank: int = 0  # 0 trains every weight.
+    image_size: int = 224  # Of the global crops, and of the finished encoder's input.
+    channel_map: tuple[float, ...] = ()  # Three rows of N weights, row by row. Needed for more than three channels.
+    shift_tiles: bool = False  # Cut tiles anywhere between their neighbours, which stretches a small dataset.
+
+    steps: tuple[int, int, int, int] = (100_000,) * 4  # Ours; the paper gives two days a stage. 0 skips a stage.
+    batch_size: int = 24  # Pairs per process. The paper's.
+    peak_lr: float = 1e-4  # The paper's, with AdamW.
+    final_lr: float = 1e-6
+    head_lr_scale: float = 1.0
+    warmup: float = 0.1  # Share of each stage.
+    weight_decay: tuple[float, float] = (0.04, 0.4)  # From the first step of the curriculum to its last.
+    clip_norm: float = 3.0
+    drop_path: float = 0.3
+
+    dino_weight: PerStage = (1.0,) * 4  # The paper tunes these four and does not give them.
+    domain_weight: float = 0.1
+    contrastive_weight: float = 1.0
+    reconstruction_weight: float = 1.0
+    patch_weight: float = 0.0  # Ours: Eq. 3 on the patch tokens too, which teaches far more per tile.
+
+    num_prototypes: int = 65_536
+    head_size: int = 2048
+    student_temperature: float = 0.1
+    teacher_temperature: tuple[float, float] = (0.04, 0.07)  # Over the first 30% of stage 1.
+    teacher_momentum: tuple[float, float] = (0.996, 1.0)  # Over each stage.
+    centre_momentum: float = 0.9
+    projection_size: int = 128  # With 0 there is no head, and the final embedding itself is aligned.
+    contrastive_temperature: float = 0.1
+    decoder_width: int = 512
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive = ["image_size", "local_size", "batch_size", "peak_lr", "clip_norm", "num_prototypes"]
+        positive += ["student_temperature", "contrastive_temperature"]
+        check_positive(
+            **{name: getattr(self, name) for name in positive}, teacher_temperature=min(self.teacher_temperature)
+        )
+        check_positive(steps=sum(self.steps), global_area=min(self.global_area), local_area=min(self.local_area))
+        for name in ("warmup", "drop_path", "centre_momentum", "jitter"):
+            check_share(name.replace("_", "-"), getattr(self, name))
+        for name in ("teacher_momentum", "global_area", "local_area", "style_window"):
+            check_share(name.replace("_", "-"), max(getattr(self, name)))
+        if self.decoder_width.bit_count() != 1 or min(self.decoder_width, self.head_size) < 4:
+            raise InputError("--decoder-width must be a power of two, and it and --head-size at least 4.")
+
+
+_PAPER = SimplerRecipe()
+RECIPES = {
+    "paper": _PAPER,
+    "finetune": replace(
+        _PAPER,
+        init="owkin/phikon-v2",
+        shift_tiles=True,
+        steps=(400, 400, 2400, 800),
+        peak_lr=3e-5,
+        head_lr_scale=10.0,
+        weight_decay=(0.04, 0.04),
+        drop_path=0.1,
+        patch_weight=1.0,
+        num_prototypes=4096,
+        teacher_temperature=(0.04, 0.04),
+        teacher_momentum=(0.99, 1.0),
+        checkpoint_every=400,
+        validate_every=400,
+    ),
+    "quick": replace(
+        _PAPER,
+        init="facebook/dinov2-small",
+        image_size=70,
+        shift_tiles=True,
+        global_area=(0.7, 1.0),
+        local_crops=0,
+        local_size=42,
+        style_window=(0.0, 0.0),
+        jitter=0.5,
+        blur_sigma=0.7,
+        steps=(10, 10, 300, 80),
+        batch_size=16,
+        head_lr_scale=2.0,
+        weight_decay=(0.04, 0.04),
+        drop_path=0.0,
+        dino_weight=(1.0, 1.0, 0.05, 0.05),
+        num_prototypes=1024,
+        head_size=512,
+        teacher_temperature=(0.04, 0.04),
+        teacher_momentum=(0.9, 0.97),
+        projection_size=0,
+        patch_weight=3.0,
+        centre_momentum=0.5,
+        decoder_width=64,
+        checkpoint_every=50,
+        validate_every=100,
+    ),
+}

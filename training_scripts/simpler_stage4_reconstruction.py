@@ -1,0 +1,14 @@
+"""SIMPLER, stage 4, which adds cross-reconstruction.
+
+Its options are those of `slidefree train simpler`.
+
+accelerate launch --config_file training_scripts/launch/one_gpu.yaml \\
+    training_scripts/simpler_stage4_reconstruction.py --data tiles --out encoder --recipe finetune
+"""
+
+import sys
+
+from slidefree.cli import main
+
+if __name__ == "__main__":
+    main(["train", "simpler", *sys.argv[1:], "--stages", "4"])
