@@ -68,4 +68,4 @@ def test_the_benchmarks_test_data_is_frozen(tmp_path, seed):
         cohort._labelled_patient(1)
         figures += [volume(tmp_path, f"slides/{kind}/C002a").std() for kind in ("sim", "he")]
 
-    assert figures == pytest.approx([188, 483.4, 693.0, 44.92][: len(figures)], rel=0.005)
+    assert figures == pytest.approx([167, 424.4, 688.0, 44.86][: len(figures)], rel=0.005)

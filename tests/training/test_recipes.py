@@ -18,7 +18,7 @@ def test_a_file_changes_its_base_and_options_change_the_file(tmp_path, content):
 
     recipe = load_recipe(tmp_path / "r.yaml", RECIPES, {"batch-size": "5"})
 
-    assert (recipe.peak_lr, recipe.steps, recipe.shift_tiles, recipe.batch_size) == (2e-4, (1, 2, 3, 4), False, 5)
+    assert (recipe.peak_lr[3], recipe.steps, recipe.shift_tiles, recipe.batch_size) == (2e-4, (1, 2, 3, 4), False, 5)
     assert recipe.init == RECIPES["quick"].init
 
 
@@ -26,7 +26,7 @@ def test_a_file_changes_its_base_and_options_change_the_file(tmp_path, content):
     ("content", "message"),
     [
         ("peak_rl: 1", "Did you mean peak_lr"),
-        ("peak_lr: 0,1", "peak_lr is '0,1'"),
+        ("warmup: 0,1", "warmup is '0,1'"),
         ("steps: 1,2", "steps is '1,2'"),
         ("steps: 10.000", "steps is '10.000'"),
         ("seed: 1\nseed: 2", "seed twice"),

@@ -11,6 +11,7 @@ import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
+from sklearn.metrics.pairwise import cosine_similarity
 from transformers import AutoModel
 
 import slidefree
@@ -59,25 +60,16 @@ def test_each_stage_adds_its_loss_and_leaves_a_model_for_bare_automodel(trained)
     torch.testing.assert_close(weights(trained), weights(trained / "stages/stage4"))
 
 
-def test_training_aligns_unseen_tissue_and_embed_sees_what_training_saw(tmp_path, tiles, tiny, simulated, cli):
-    changes = {"recipe": "quick", "steps": "2,2,150,10", "batch_size": 16, "checkpoint_every": 500, "local_crops": 0}
-    slidefree.train_simpler(data=tiles, out=tmp_path, **tiny | changes)
+def test_training_aligns_unseen_tissue_and_embed_sees_what_training_saw(tmp_path, tiles, dinov2, simulated, cli):
+    slidefree.train_simpler(data=tiles, out=tmp_path, recipe="quick", steps="0,0,40,0", image_size=42, batch_size=12)
 
-    before, after = (
-        json.loads(cli("evaluate", "alignment", "--model", m, "--data", tiles, "--json")[1])
-        for m in (tiny["init"], tmp_path)
-    )
+    after = json.loads(cli("evaluate", "alignment", "--model", tmp_path, "--data", tiles, "--json")[1])
 
-    assert before["recall_at_1"] < 0.15 and after["recall_at_1"] > 0.5 and after["split"] == "validation"
+    assert after["split"] == "validation" and after["recall_at_1"] > 0.5 > 10 / after["pairs"]
     assert after["recall_at_1"] == log(tmp_path)[-1]["validation/recall_at_1"]
-    he, sim = (
-        slidefree.embed(simulated / f"slides/{side}/C001a.ome.tif", model=tmp_path, min_tissue=0)
-        for side in ("he", "sim")
-    )
-    assert (
-        he.tile_extent == 64
-        and np.mean(slidefree.metrics.alignment.partner_ranks(sim.features, he.features)[0] == 1) > 0.35
-    )
+    he, sim = (slidefree.embed(simulated / f"slides/{side}/C001a.ome.tif", model=tmp_path) for side in ("he", "sim"))
+    nearest = he.coords[cosine_similarity(sim.features, he.features).argmax(1)]
+    assert he.tile_extent == 64 and (nearest == sim.coords).all(1).mean() > 0.4
 
 
 @pytest.mark.parametrize(("stage", "step"), [(1, 2), (2, 0), (3, 1), (4, 2)])

@@ -191,10 +191,9 @@ class VolumeTiler:
         if not len(coords):
             raise InputError(f"{image.source}: shows no tissue. Check the file, or leave it out.")
         tiles = SlideTiles(image, tissue, coords, extent, size)
-        window = tiles.window()
 
         def tile(corner: list[int]) -> dict[str, Any]:
-            pixels = to_dtype(255 * apply_window(tiles.read_to_size(*corner), window), np.dtype(np.uint8))
+            pixels = tiles.read_to_size(*corner)
             cells = {
                 "z": None,
                 "z_step": None,

@@ -104,7 +104,7 @@ def dataset_histobit3d(
         configs = {name: authors_layout.list_tiles(folder) for name, folder in subsets.items()}
         inputs = sorted(
             {
-                path.parent
+                path.parents[1]
                 for tiles in configs.values()
                 for tile in tiles
                 for path in (tile.file, tile.fluorescence)

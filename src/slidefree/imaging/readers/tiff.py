@@ -32,7 +32,7 @@ def open_tiff(path: Path, axes: str | None) -> Image:
         if not direct_aperio and (file.is_svs or file.is_philips or file.is_bif or file.is_scn or file.is_ndpi):
             return open_scan(path, axes)
         series = _main_series(path, file)
-    shape = series.get_shape(False)
+    shape = series.shape
     stored = _stored_axes(path, file, series, axes)
     if "Z" in stored and shape[stored.index("Z")] == 1:  # OME and ImageJ always list a Z axis.
         stored = stored.replace("Z", UNNAMED)
@@ -87,7 +87,7 @@ def _main_series(path: Path, file: tifffile.TiffFile) -> Any:
 
 
 def _stored_axes(path: Path, file: tifffile.TiffFile, series: Any, given: str | None) -> str:
-    stored, shape = str(series.get_axes(False)), series.get_shape(False)
+    stored, shape = str(series.axes), series.shape
     bare_array = series.kind == "shaped" and "axes" not in (file.shaped_metadata or [{}])[0]
     if given is not None or not bare_array:
         return stored

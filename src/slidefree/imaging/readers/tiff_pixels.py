@@ -32,7 +32,7 @@ class SeriesPixels:
         self.tiff, self.series, self.key = tiff, series, series.keyframe
         self.separate, page_depth, self.height, self.width, self.samples = self.key.shaped
         self.dtype = self.key.dtype
-        shape = series.get_shape(False)
+        shape = series.shape
         leading = shape[: layout.axes.index("Y")]
         if page_depth > 1 or shape[len(leading) : len(leading) + 2] != (self.height, self.width):
             raise InputError(f"{tiff.file.filehandle.path}: its pages are not Y by X planes. Save it as OME-TIFF.")

@@ -58,7 +58,7 @@ class SimplerStage(Objective):
         overall = (sum(recipe.steps[: self.stage - 1]) + step) / sum(recipe.steps)
         self.schedule = {
             "stage": self.stage,
-            "lr": warm_cosine(recipe.peak_lr, recipe.final_lr, step, self.steps, recipe.warmup),
+            "lr": warm_cosine(recipe.peak_lr[self.stage - 1], recipe.final_lr, step, self.steps, recipe.warmup),
             "weight_decay": cosine(*recipe.weight_decay, overall),
             "teacher_momentum": cosine(*recipe.teacher_momentum, progress),
             "teacher_temperature": linear(

@@ -22,7 +22,7 @@ class SimplerRecipe(LoopSettings, Augmentation):
 
     steps: tuple[int, int, int, int] = (100_000,) * 4  # Ours; the paper gives two days a stage. 0 skips a stage.
     batch_size: int = 24  # Pairs per process. The paper's.
-    peak_lr: float = 1e-4  # The paper's, with AdamW.
+    peak_lr: PerStage = (1e-4,) * 4  # The paper's, with AdamW.
     final_lr: float = 1e-6
     head_lr_scale: float = 1.0
     warmup: float = 0.1  # Share of each stage.
@@ -48,11 +48,12 @@ class SimplerRecipe(LoopSettings, Augmentation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        positive = ["image_size", "local_size", "batch_size", "peak_lr", "clip_norm", "num_prototypes"]
+        positive = ["image_size", "local_size", "batch_size", "clip_norm", "num_prototypes"]
         positive += ["student_temperature", "contrastive_temperature"]
         check_positive(
             **{name: getattr(self, name) for name in positive}, teacher_temperature=min(self.teacher_temperature)
         )
+        check_positive(peak_lr=min(self.peak_lr))
         check_positive(steps=sum(self.steps), global_area=min(self.global_area), local_area=min(self.local_area))
         for name in ("warmup", "drop_path", "centre_momentum", "jitter"):
             check_share(name.replace("_", "-"), getattr(self, name))
@@ -70,7 +71,7 @@ RECIPES = {
         init="owkin/phikon-v2",
         shift_tiles=True,
         steps=(400, 400, 2400, 800),
-        peak_lr=3e-5,
+        peak_lr=(1e-5, 1e-5, 3e-5, 2e-5),
         head_lr_scale=10.0,
         weight_decay=(0.04, 0.04),
         drop_path=0.1,
@@ -92,7 +93,9 @@ RECIPES = {
         style_window=(0.0, 0.0),
         jitter=0.5,
         blur_sigma=0.7,
-        steps=(10, 10, 300, 80),
+        steps=(10, 10, 300, 60),
+        # A few steps of DINO at the full rate, through a head that is still random, wreck a pretrained encoder.
+        peak_lr=(2e-6, 2e-6, 7e-5, 1.5e-5),
         batch_size=16,
         head_lr_scale=2.0,
         weight_decay=(0.04, 0.04),
