@@ -50,7 +50,7 @@ def deconvolution(shape: tuple[int, int, int]) -> None:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--side", type=int, default=10_240)
+    arguments.add_argument("--side", type=int, default=8192)
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as work:
         os.environ["SLIDEFREE_CACHE"] = work
