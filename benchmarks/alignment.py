@@ -25,7 +25,9 @@ def build(cores: Path, numbers: list[int], split: str, out: Path) -> Path:
     """Test cores are taken as published, so that no hard tile is dropped as untrusted."""
     table = out.with_suffix(".csv")
     if not table.exists():
-        table.write_text("he,sim,split\n" + "".join(f"{cores}/{n:02}_he.tif,{cores}/{n:02}_shg.tif,{split}\n" for n in numbers))
+        table.write_text(
+            "he,sim,split\n" + "".join(f"{cores}/{n:02}_he.tif,{cores}/{n:02}_shg.tif,{split}\n" for n in numbers)
+        )
     return slidefree.dataset_pairs(table, out=out, mpp=2, tile_mpp=2, tile_size=64, aligned=split == "test")
 
 
@@ -36,10 +38,14 @@ def probe_accuracy(model: str | Path, folder: Path) -> float:
     encoder, features = Encoder(model), []
     for start in range(0, len(rows), 16):
         tiles = np.stack([PIL.Image.open(folder / row["path"]) for row in rows[start : start + 16]])
-        features.append(encoder(encoder.processor.resize_tiles(torch.from_numpy(tiles).permute(0, 3, 1, 2))).cpu().numpy())
+        features.append(
+            encoder(encoder.processor.resize_tiles(torch.from_numpy(tiles).permute(0, 3, 1, 2))).cpu().numpy()
+        )
     labels, groups = ([row[column] for row in rows] for column in ("label", "group"))
     probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=5000))
-    return float(cross_val_score(probe, np.concatenate(features), labels, groups=groups, cv=StratifiedGroupKFold(5)).mean())
+    return float(
+        cross_val_score(probe, np.concatenate(features), labels, groups=groups, cv=StratifiedGroupKFold(5)).mean()
+    )
 
 
 def main() -> None:
@@ -58,7 +64,11 @@ def main() -> None:
     tiles = PairedTiles(test, "test")
     he, sim = embed_pairs(Encoder(model), tiles, tiles.paired, None)
     hits, slides = partner_ranks(sim, he)[0] == 1, np.array(tiles.rows.column("slide"))
-    print("recall@1 by core:", {str(s): f"{hits[slides == s].sum()}/{(slides == s).sum()}" for s in np.unique(slides)}, flush=True)
+    print(
+        "recall@1 by core:",
+        {str(s): f"{hits[slides == s].sum()}/{(slides == s).sum()}" for s in np.unique(slides)},
+        flush=True,
+    )
     print(f"colon probe, trained: {probe_accuracy(model, data / 'lc25000-colon'):.4f}", flush=True)
     print("untrained:", slidefree.evaluate_alignment(model=START, data=test), flush=True)
     print(f"colon probe, untrained: {probe_accuracy(START, data / 'lc25000-colon'):.4f}", flush=True)

@@ -31,7 +31,11 @@ def main() -> None:
         )
         report(f"Python, {precision}, with tissue detection", seconds, reference, f"least cosine {cosine.min():.5f}")
     with tempfile.TemporaryDirectory() as out:
-        report("CLI, new process, so with imports", run_cli("embed", slide, "--model", options.model, "--out", out)[0], reference)
+        report(
+            "CLI, new process, so with imports",
+            run_cli("embed", slide, "--model", options.model, "--out", out)[0],
+            reference,
+        )
     print(f"slidefree --help: {run_cli('--help')[0]:.2f} s")
 
 

@@ -235,6 +235,8 @@ def test_a_trained_model_is_trained_further_with_its_heads(tmp_path, tiles, tiny
 
     ours, theirs = weights(tmp_path), weights(trained)
     assert all(torch.allclose(ours[name], theirs[name], atol=1e-6) for name in theirs if name != "centre")
+    with pytest.raises(InputError, match="a stage after 1 has begun"):
+        slidefree.train_simpler(data=tiles, out=tmp_path, **tiny | {"init": trained, "peak_lr": 1e-9, "final_lr": 0})
 
 
 def test_unpaired_slides_join_the_first_two_stages_only(tmp_path, simulated, tiny, monkeypatch):

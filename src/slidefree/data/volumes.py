@@ -18,7 +18,6 @@ from slidefree.imaging.resample import resized, shrunk, to_dtype
 from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.imaging.tiling import blend_axis, tile_extent, tissue_tiles
 from slidefree.imaging.tissue import detect_tissue
-from slidefree.intensity import apply_window
 from slidefree.parallel import map_ahead
 from slidefree.tables import read_table
 

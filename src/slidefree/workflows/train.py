@@ -83,42 +83,46 @@ def _run_stages(
         "data": [tiles.rows.record[key] for key in ("inputs", "settings")],
     }
     request = make_record("train simpler", model_sha256=networks.start_sha256, **essence)
+    steps = {stage: count for stage, count in zip(STAGES, recipe.steps, strict=True) if count}
+    done = {stage: run.steps_done(f"stage{stage}", request) for stage in steps}
+    wanted = [stage for stage in wanted if stage in steps]
+    _check_order(run.folder, wanted, steps, done)
     needed = recipe.batch_size * run.accelerator.num_processes
-    available = len(tiles.paired) if any(recipe.steps[stage - 1] for stage in wanted if stage >= 3) else len(tiles.rows)
+    available = len(tiles.paired) if wanted[-1] >= 3 else len(tiles.rows)
     if available < needed:
         raise InputError(
             f"{tiles.rows.folder}: has {available} training pairs, and a batch takes {needed}. Lower --batch-size."
         )
-    done = {stage: run.steps_done(f"stage{stage}", request) for stage in STAGES}
-    if not any(recipe.steps[stage - 1] for stage in wanted):
-        raise InputError(f"--stages is {wanted}, and --steps gives them no steps. Change either.")
-    for stage in (stage for stage in STAGES[: wanted[-1]] if recipe.steps[stage - 1]):
-        name, finished = f"stage{stage}", done[stage] == recipe.steps[stage - 1]
-        if not finished and (
-            stage not in wanted if done[stage] else stage in wanted and any(done[later] for later in STAGES[stage:])
-        ):
-            raise InputError(
-                f"{run.folder}: stage {stage} is unfinished, and a later one needs it. Run the stages in order."
-            )
+    newest = max([wanted[-1], *(stage for stage in steps if done[stage] == steps[stage])])
+
+    for stage in (stage for stage in steps if stage <= wanted[-1]):
+        name = f"stage{stage}"
         if stage not in wanted:
-            if finished:
+            if done[stage]:
                 load_checkpoint(run.checkpoint(name), networks, {})
             continue
         validate = partial(_validate, networks, validation, recipe.precision, run.folder / "validation" / name, request)
-        run.train(
-            SimplerStage(networks, tiles, recipe, stage), request, validate, first_step=sum(recipe.steps[: stage - 1])
-        )
-        if run.accelerator.is_main_process:
-            record = request | {
-                "stage": stage,
-                "results": {"recipe": asdict(recipe), "validation": run.log.last("validation/", stage=stage)},
-            }
-            newest = not any(done[later] == recipe.steps[later - 1] > 0 for later in STAGES[stage:])
-            for target in [run.folder / "stages" / name, *[run.folder] * newest]:
-                if not folder_is_current(target, request | {"stage": stage}):
-                    with staged_folder(target, record) as staged:
-                        networks.save(staged)
+        first_step = sum(recipe.steps[: stage - 1])
+        run.train(SimplerStage(networks, tiles, recipe, stage), request, validate, first_step=first_step)
+        if not run.accelerator.is_main_process:
+            continue
+        results = {"recipe": asdict(recipe), "validation": run.log.last("validation/", stage=stage)}
+        for target in [run.folder / "stages" / name, *[run.folder] * (stage == newest)]:
+            if not folder_is_current(target, request | {"stage": stage}):
+                with staged_folder(target, request | {"stage": stage, "results": results}) as staged:
+                    networks.save(staged)
     run.accelerator.wait_for_everyone()
+
+
+def _check_order(folder: Path, wanted: list[int], steps: dict[int, int], done: dict[int, int]) -> None:
+    """Refuse to build on a half-finished stage, or to slip a stage in under one that has begun."""
+    if not wanted:
+        raise InputError("--steps gives none of the chosen --stages any steps. Change either.")
+    for stage in (stage for stage in steps if stage <= wanted[-1] and done[stage] < steps[stage]):
+        if stage not in wanted and done[stage]:
+            raise InputError(f"{folder}: stage {stage} is unfinished. Add it to --stages.")
+        if stage in wanted and any(done[later] for later in steps if later > stage):
+            raise InputError(f"{folder}: a stage after {stage} has begun without it. Give --out another folder.")
 
 
 def _validate(networks: Networks, tiles: PairedTiles, precision: str, stem: Path, record: Record, step: int) -> Figures:
