@@ -1,13 +1,16 @@
+import json
 import shutil
 
 import numpy as np
 import pytest
 import tifffile
 from datasets import load_dataset
+from scipy import ndimage
 
 import slidefree
 from slidefree import BatchError, InputError, TileDataset, open_image
 from slidefree.data.splits import Member, assign_splits
+from slidefree.imaging.transform import Transform
 from tests.support import save_ome
 
 
@@ -75,8 +78,18 @@ def test_pairs_are_registered_on_the_way_and_a_bad_one_is_listed(tmp_path, simul
 
     assert set(load_dataset(str(tmp_path / "out"), cache_dir=tmp_path / "cache")) == {"train", "validation"}
     rows = TileDataset(tmp_path / "out")
-    likeness = [np.corrcoef(row["he"][..., 0].ravel(), row["sim"][..., 0].ravel())[0, 1] for row in rows]
-    assert len(rows) > 15 and rows[0]["he"].shape == (48, 48, 3) and np.median(likeness) < -0.75
+    truth = Transform.from_json(json.loads((simulated / "truth/transforms/P001.json").read_text()))
+    scanned = ndimage.gaussian_filter(open_image(folder / "P001_he.ome.tif").plane()[..., 1] * 1.0, 0.8)
+    centres = np.dstack(np.meshgrid(*[np.arange(1, 96, 2)] * 2)).reshape(-1, 2)
+    assert len(rows) > 15
+    for row in rows:
+        x, y = truth.inverse(centres + np.array([row["x"], row["y"]])).T - 0.5
+        assert (
+            np.corrcoef(row["he"][..., 1].ravel(), ndimage.map_coordinates(scanned, [y, x], order=1, mode="nearest"))[
+                0, 1
+            ]
+            > 0.95
+        )
     assert TileDataset(tmp_path / "out", "validation")[0]["he"] is None
 
 

@@ -17,6 +17,7 @@ from slidefree.imaging.registration.matching import peak
 
 MIN_PERIODS = 4  # Across the field. Anything slower is shading.
 CARRIER_PERIODS = 3  # The grating's phase is averaged over about so many periods.
+RINGS = 24  # Bands of frequency up to the sampling limit, in which signal and noise are compared.
 HARMONICS = 1, 2, 3, 6  # Of the stripes left by a grating that is not a pure sine.
 
 
@@ -90,6 +91,20 @@ def _without_stripes(layer: np.ndarray, phase: np.ndarray, period: float) -> np.
     return layer / ripple.clip(0.5)
 
 
+def _without_noise(layer: np.ndarray, quadrature: np.ndarray) -> np.ndarray:
+    """A Wiener filter, which leaves a clean image as it is. The haze's shot noise outlives the haze.
+
+    What is a quarter turn out of phase with the grating holds no tissue, so it measures that noise.
+    """
+    spectrum = fft.dctn(layer, norm="ortho")
+    noise = np.median(np.square(fft.dctn(quadrature, norm="ortho"))) / 0.455  # The median of chi-squared.
+    radius = np.hypot(*np.meshgrid(*(np.arange(side) * RINGS / side for side in layer.shape), indexing="ij"))
+    rings = radius.astype(int).ravel()
+    power = np.bincount(rings, np.square(spectrum).ravel()) / np.bincount(rings).clip(1)
+    gain = np.interp(radius, np.arange(len(power)) + 0.5, (1 - noise / (power + 1e-30)).clip(0))
+    return fft.idctn(spectrum * gain.astype(np.float32), norm="ortho")
+
+
 def section(frames: np.ndarray) -> np.ndarray | None:
     """m I_focus from (3, Y, X) frames of one channel, or None if they show no grating, as on empty glass."""
     frames = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
@@ -108,4 +123,5 @@ def section(frames: np.ndarray) -> np.ndarray | None:
     # Projecting on the local phase, in place of taking the magnitude, leaves no floor of rectified noise.
     slow = _smooth(_planes(amplitude * carrier), CARRIER_PERIODS * period)
     phase = np.exp(1j * np.arctan2(slow[..., 1], slow[..., 0])) / carrier
-    return _without_stripes((amplitude * phase.conj()).real, phase, period)
+    amplitude *= phase.conj()
+    return _without_noise(_without_stripes(amplitude.real, phase, period), amplitude.imag)

@@ -17,6 +17,8 @@ MIN_OVERLAP = 12  # Pixels.
 STAGE_ERROR = 0.04  # Of a field's side.
 MIN_CORRELATION = 0.5
 MAX_PAIRS = 400  # From which the shading is fitted.
+# On the shading's terms. Overlaps see only a field's rim, where a fourth power looks like a second.
+RIDGE = [1e-3] * 5 + [1.0] * 3
 # A stage's axes may be reversed or swapped against the camera's. The first is the plain case.
 ORIENTATIONS = [np.diag([sx, sy])[order] for order in ([0, 1], [1, 0]) for sx in (1, -1) for sy in (1, -1)]
 
@@ -124,7 +126,7 @@ def estimate_shading(fields: Fields, corners: np.ndarray) -> np.ndarray:
         dimmer = np.minimum(a[:, c], b[:, c]).clip(0)
         root = np.sqrt(trust) * np.minimum(dimmer / (np.percentile(dimmer, 90) + 1e-30), 1)  # Dark cells are all noise.
         weighted, ratio = design * root[:, None], np.log(a[:, c].clip(1e-6) / b[:, c].clip(1e-6))
-        coefficients = np.linalg.solve(weighted.T @ weighted + 1e-3 * np.eye(8), weighted.T @ (ratio * root))
+        coefficients = np.linalg.solve(weighted.T @ weighted + np.diag(RIDGE), weighted.T @ (ratio * root))
         shading.append(np.exp(_shading_terms(whole, size, (height, width)) @ coefficients).reshape(height, width))
     return np.dstack([plane / plane.mean() for plane in shading]).astype(np.float32)
 
