@@ -1,16 +1,19 @@
 """The two `datasets` builders, and their export as Parquet that `load_dataset` opens."""
 
 import json
-import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow
 from datasets import Features, List, Value
+from pyarrow import parquet
 
 Rows = Iterable[dict[str, Any]]
+GROUPS_PER_SHARD = 32
 
 
 def _pixels(column: str) -> dict[str, Any]:
@@ -65,38 +68,38 @@ class HistoBit3dBuilder(_TileBuilder):
     )
 
 
-def _export_split(builder_class: type[_TileBuilder], rows: Rows, folder: Path, split: str) -> int:
-    # A new cache folder each time: `datasets` would otherwise hand back rows of files that have since changed.
-    work = folder / ".building"
-    builder = builder_class(cache_dir=str(work / "cache"))
-    builder.split, builder.rows = split, rows
-    try:
-        builder.download_and_prepare(str(work / "out"), file_format="parquet")
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    for number, file in enumerate(sorted((work / "out").glob("*.parquet"))):
-        file.replace(folder / f"{split}-{number:05}.parquet")
-    shutil.rmtree(work)
-    return int(builder.info.splits[split].num_examples)
+def _export_split(builder: _TileBuilder, folder: Path) -> int:
+    """Write the builder's rows as shards, and count them.
+
+    Not by `download_and_prepare`, which chunks and compresses the pixels at a quarter of the speed, and whose
+    cache hands back the rows of files that have since changed.
+    """
+    schema, examples, count = builder.info.features.arrow_schema, builder._generate_examples(), 0
+    groups = iter(lambda: [row for _, row in islice(examples, builder.DEFAULT_WRITER_BATCH_SIZE)], [])
+    for shard, first in enumerate(groups):
+        folder.mkdir(exist_ok=True)
+        path = folder / f"{builder.split}-{shard:05}.parquet"
+        with parquet.ParquetWriter(
+            path, schema, compression="none", use_dictionary=False, write_statistics=False
+        ) as file:
+            for rows in chain([first], islice(groups, GROUPS_PER_SHARD - 1)):
+                file.write_table(pyarrow.Table.from_pylist(rows, schema))
+                count += len(rows)
+    return count
 
 
 def export(
-    builder: type[_TileBuilder], configs: Mapping[str, Mapping[str, Rows]], folder: Path
+    builder_class: type[_TileBuilder], configs: Mapping[str, Mapping[str, Rows]], folder: Path
 ) -> dict[str, dict[str, int]]:
     """Write `<config>/<split>-N.parquet` and the card that lists them. Returns the rows of each split that has any."""
     counts: dict[str, dict[str, int]] = {}
-    bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
-    try:
-        for config, splits in configs.items():
-            for split, rows in splits.items():
-                if (first := next(rows := iter(rows), None)) is not None:
-                    counts.setdefault(config, {})[split] = _export_split(
-                        builder, chain([first], rows), folder / config, split
-                    )
-    finally:
-        if bars:
-            datasets.enable_progress_bars()
+    for config, splits in configs.items():
+        for split, rows in splits.items():
+            with tempfile.TemporaryDirectory() as unused_cache:
+                builder = builder_class(cache_dir=unused_cache)
+            builder.split, builder.rows = split, rows
+            if count := _export_split(builder, folder / config):
+                counts.setdefault(config, {})[split] = count
     listing = [
         {
             "config_name": config,
@@ -106,7 +109,7 @@ def export(
         for i, (config, splits) in enumerate(counts.items())
     ]
     (folder / "README.md").write_text(
-        f"---\nconfigs: {json.dumps(listing)}\n---\n\n{builder.__doc__} Each image is stored as raw bytes:\n\n"
+        f"---\nconfigs: {json.dumps(listing)}\n---\n\n{builder_class.__doc__} Each image is stored as raw bytes:\n\n"
         '```python\nnumpy.frombuffer(row[name], row[f"{name}_dtype"]).reshape(row[f"{name}_shape"])\n```\n',
         "utf-8",
     )

@@ -169,6 +169,8 @@ class PairTiler:
                 return cells
 
             with progress(pair.name, int(keep.sum()), "tile") as advance:
-                for cells in map_ahead(row, np.flatnonzero(keep).tolist()):
-                    yield cells
-                    advance(1)
+                # In runs, so that decoding goes on while a group of rows is written.
+                runs = np.array_split(np.flatnonzero(keep), keep.sum() // 16 + 1)
+                for rows in map_ahead(lambda run: [row(index) for index in run], runs):
+                    yield from rows
+                    advance(len(rows))

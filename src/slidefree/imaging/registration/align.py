@@ -62,6 +62,11 @@ class _Level:
         """The summed strength of the blocks that agree."""
         return float((self.matches.strength / (1 + (self.residuals / AGREEING) ** 2)).sum())
 
+    def lies_in_place(self) -> bool:
+        """Whether the clearer half of the blocks miss by under a pixel, and most of the others do not object."""
+        clearer = self.matches.strength >= np.median(self.matches.strength)
+        return bool(np.median(self.residuals[clearer]) < 1 and self.consistent.mean() >= 0.6)
+
     def beats_chance(self) -> bool:
         # Unrelated tissue gives each block a support of about 0.04, and the search picks the luckiest pose.
         count = len(self.misses)
@@ -167,10 +172,10 @@ def as_they_lie(fixed: Side, moving: Side) -> Alignment | None:
     steps, levels = _steps(fixed, moving, transform.scale), []
     # The overviews cover all the tissue and are at hand. The finest level gets spot checks.
     coarse = max(fixed.image.width / side.tissue.mask.shape[1] for side in (fixed, moving))
-    for step, max_blocks in {max(coarse, steps[-1]): MAX_BLOCKS, steps[-1]: 200}.items():
+    for step, max_blocks in {max(coarse, steps[-1]): MAX_BLOCKS, steps[-1]: 48}.items():
         matches = match_blocks(fixed, moving, transform, step=step, reach=5, max_blocks=max_blocks)
         level = None if matches is None else _Level(matches, matches.misses(transform))
-        if level is None or not level.beats_chance() or level.consistent.mean() < 0.8:
+        if level is None or not level.beats_chance() or not level.lies_in_place():
             return None
         levels.append(level)
     return _alignment(fixed, moving, transform, levels)
