@@ -62,11 +62,9 @@ def plan_blocks(image: Image, psf_shape: Sequence[int]) -> list[tuple[tuple[slic
     """For each block, the voxels to read and those to keep. A whole PSF of context lies around what is kept."""
     axes = []
     for length, block, context in zip((image.depth, image.height, image.width), BLOCK, psf_shape, strict=True):
-        read = blend_axis(
-            length,
-            max(block, 2 * context) + 2 * context,
-            min_overlap=2 * context / (max(block, 2 * context) + 2 * context),
-        )
+        overlap = 2 * context
+        size = max(block, overlap) + overlap
+        read = blend_axis(length, size, min_overlap=overlap / size)
         cuts = [0, *((a + read.size + b) // 2 for a, b in zip(read.starts, read.starts[1:], strict=False)), length]
         axes.append(
             [(slice(start, start + read.size), slice(cuts[i], cuts[i + 1])) for i, start in enumerate(read.starts)]

@@ -1,6 +1,7 @@
 """Tiles of a slide to feature vectors."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ class Encoder:
         model = load_model(source, stainer=False, trust_remote_code=trust_remote_code)
         self.name, self.config, self.device = model.name_or_path or "the model", model.config, model.device
         self.processor = processor or load_encoder_processor(model)
-        self.sha256 = model_sha256(model, self.processor)
+        self._loaded = model
         self.precision = resolve_precision(precision, self.device)
         tower = getattr(model, "vision_model", model)  # CLIP and its kin also hold a text model.
         if "pixel_values" not in (tower.main_input_name, *tower.forward.__code__.co_varnames):
@@ -38,8 +39,11 @@ class Encoder:
                 f"{self.name}: is a {model.config.model_type} model, which takes no images. Check --model."
             )
         self.model = with_integer_linears(tower) if self.precision == "int8" else tower
-        # On a CPU a small batch stays in the cache and is faster.
         self.batch_size = 128 if self.device.type == "cuda" else 8
+
+    @cached_property
+    def sha256(self) -> str:
+        return model_sha256(self._loaded, self.processor)
 
     @torch.inference_mode()
     def __call__(self, tiles: Tensor) -> Tensor:
