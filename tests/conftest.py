@@ -1,5 +1,8 @@
 import importlib.util
 import os
+import shutil
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -91,3 +94,38 @@ def simulated(tmp_path_factory):
     import slidefree
 
     return slidefree.simulate(out=tmp_path_factory.mktemp("simulated"), preset="tiny")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """Opens a file in headless Chromium. Fails the test on a script error or a request for anything else."""
+    from playwright.sync_api import sync_playwright
+
+    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        quiet = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"]  # The browser itself reaches no host.
+        context = playwright.chromium.launch(executable_path=program, args=quiet).new_context(offline=True)
+
+        @contextmanager
+        def visit(path):
+            page, faults = context.new_page(), []
+            page.on("pageerror", faults.append)
+            page.on("request", lambda r: r.url.startswith(("data:", path.as_uri())) or faults.append(r.url))
+            page.goto(path.as_uri())
+            assert page.evaluate("[...document.images].every(image => image.complete && image.naturalWidth)")
+            yield page
+            assert not faults
+
+        yield visit
+
+
+@pytest.fixture(scope="session")
+def four_patients(tmp_path_factory, simulated):
+    """The tiny cohort's two patients twice over, which is enough for two folds."""
+    folder = tmp_path_factory.mktemp("patients")
+    for side, copy, (name, _) in product(("he", "sim"), "ab", labels := [("C001", "benign"), ("C002", "tumour")]):
+        (folder / side).mkdir(exist_ok=True)
+        shutil.copy(simulated / f"slides/{side}/{name}a.ome.tif", folder / f"{side}/{name}{copy}.ome.tif")
+    (folder / "labels.csv").write_text("slide,label\n" + "".join(f"{n}{c},{v}\n" for c in "ab" for n, v in labels))
+    return folder

@@ -1,9 +1,11 @@
 """Tiny real models, and scenes with a known ground truth."""
 
+import csv
 import os
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import tifffile
 import torch
@@ -90,3 +92,19 @@ def run_python(code, *arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def save_bag(path, features, *, encoder="uni_v1", extent=512):
+    """A feature file as TRIDENT writes it, with its numbers as floats."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("features", data=features).attrs.update(encoder=encoder, name=path.stem)
+        coords = extent * np.column_stack(np.divmod(np.arange(len(features)), 8)[::-1])
+        layout = {"patch_size": 256, "target_magnification": 20.0, "patch_size_level0": float(extent)}
+        file.create_dataset("coords", data=coords).attrs.update(layout)
+    return path
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))

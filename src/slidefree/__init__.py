@@ -13,6 +13,8 @@ _HOMES = {
     "errors": ("InputError", "BatchError", "TrainingError"),
     "imaging": ("Image", "open_image"),
     "models": (
+        "AttentionMilConfig",
+        "AttentionMilModel",
         "SimplerConfig",
         "SimplerForPreTraining",
         "SimplerModel",
@@ -23,12 +25,27 @@ _HOMES = {
     ),
     **{
         f"workflows.{name}": (name,)
-        for name in ("inspect", "embed", "stain", "convert", "register", "simulate", "demo")
+        for name in (
+            "inspect",
+            "embed",
+            "stain",
+            "convert",
+            "register",
+            "simulate",
+            "demo",
+            "cluster",
+            "search",
+            "umap",
+        )
     },
     "workflows.fluorescence": ("reconstruct", "deconvolve", "colorize"),
     "workflows.dataset": ("dataset_pairs", "dataset_histobit3d"),
     "workflows.train": ("train_simpler",),
     "workflows.evaluate": ("evaluate_alignment",),
+    "workflows.mil": ("mil_train", "mil_predict"),
+    "workflows.compare": ("mil_compare",),
+    "workflows.ablate": ("ablate_simpler",),
+    "analysis.search": ("TileIndex",),
     "data.tiles": ("TileDataset",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}

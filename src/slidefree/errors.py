@@ -54,6 +54,11 @@ def check_positive(**options: float | None) -> None:
             raise InputError(f"--{name.replace('_', '-')} is {value}; give a number above zero.")
 
 
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed is {seed}; give a whole number from 0 to {2**32 - 1}.")
+
+
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"--{name} is {value!r}; choose one of {', '.join(choices)}.")

@@ -100,24 +100,32 @@ def check_folder(folder: Path, names: Iterable[str]) -> None:
         check_replaceable(folder / name, ours=name in ours)
 
 
+def check_command(folder: Path, command: str, names: Iterable[str] = ()) -> None:
+    """Like `check_folder`, and refuse another command's output. Call it before long work."""
+    check_folder(folder, names)
+    if (stored := folder_record(folder)) is not None and stored["command"] != command:
+        raise InputError(f"{folder}: holds the output of `slidefree {stored['command']}`. Give --out another folder.")
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
+
+
 @contextmanager
 def staged_folder(folder: Path, record: Record) -> Iterator[Path]:
     """Yield an empty folder whose files move into `folder` on success, followed by a manifest with `record`.
 
     The files of an earlier run of the same command are replaced or removed. Other files in `folder` stay.
     """
-    check_folder(folder, [])
-    stored = folder_record(folder)
-    if stored is not None and stored["command"] != record["command"]:
-        raise InputError(f"{folder}: holds the output of `slidefree {stored['command']}`. Give --out another folder.")
-    folder = folder.resolve()
+    check_command(folder, record["command"])
+    stored, folder = folder_record(folder), folder.resolve()
     scratch = folder / ".slidefree.partial" if folder.exists() else folder.parent / f".{folder.name}.partial"
     with _workspace(folder, scratch) as work:
         (new := work / "new").mkdir()
         yield new
         names, earlier = _files_in(new), stored["files"] if stored else []
         check_folder(folder, names)
-        (new / MANIFEST).write_text(json.dumps({**record, "files": names}, indent=2) + "\n", "utf-8")
+        write_json(new / MANIFEST, {**record, "files": names})
         if not folder.exists():
             new.replace(folder)
             return

@@ -12,6 +12,7 @@ from slidefree.errors import InputError, reading
 
 DELIMITERS = ",;\t|"
 NOTHING = ("", "na", "n/a", "nan", "none", "null", "-", "#n/a")
+FORMULA = r"'*\s*[-=+@]|[\t\r]"  # How text starts that a spreadsheet would run. We write it behind an apostrophe.
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,24 @@ def _decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def read_table(path: Path, required: Sequence[str]) -> list[Row]:
-    """The rows under the first line that names all the `required` columns."""
+def _header(cells: list[str], aliases: Mapping[str, str]) -> list[str]:
+    names = [_column_name(cell) for cell in cells]
+    for column, pattern in aliases.items():
+        if column not in names:
+            names = [column if re.fullmatch(pattern, name) else name for name in names]
+    return names
+
+
+def _text(cell: str) -> str:
+    return re.sub(f"^'(?={FORMULA})", "", cell.strip())
+
+
+def read_table(path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None) -> list[Row]:
+    """The rows under the first line that names all the `required` columns.
+
+    Args:
+        aliases: For some columns, a pattern of the other names that count where the table lacks this one.
+    """
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path.")
     try:
@@ -74,10 +91,12 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
     for delimiter in DELIMITERS:
         with reading(path):
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+            lines = [(reader.line_num, list(map(_text, cells))) for cells in reader if "".join(cells).strip()]
         for start, (_, header) in enumerate(lines):
-            if set(required) <= set(names := [_column_name(cell) for cell in header]):
-                return _rows(path, names, lines[start + 1 :], delimiter)
+            if set(required) <= set(names := _header(header, aliases or {})):
+                # Joined files repeat their header.
+                body = [line for line in lines[start:] if _header(line[1], aliases or {}) != names]
+                return _rows(path, names, body, delimiter)
     raise InputError(f"{path}: no line names the columns {', '.join(required)}. Add a header with them.")
 
 
@@ -89,15 +108,18 @@ def _rows(path: Path, names: list[str], lines: list[tuple[int, list[str]]], deli
         row = Row(path, line, dict(zip(names, cells, strict=False)), mark)
         if any(cells[len(names) :]):
             raise row.error(f"has more cells than the header. Put quotes around a cell that holds {delimiter!r}.")
-        if [_column_name(cell) for cell in cells] != names:  # Joined files repeat their header.
-            rows.append(row)
+        rows.append(row)
     if not rows:
         raise InputError(f"{path}: has a header and no rows. Add them.")
     return rows
 
 
-def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+def write_table(path: Path, rows: Sequence[Mapping[str, object]], columns: Sequence[str] | None = None) -> None:
+    """The columns are by default all that any row has."""
+
+    def inert(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and re.match(FORMULA, cell) else cell
+
+    columns = columns or list({name: None for row in rows for name in row})
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+        csv.writer(file).writerows(map(inert, line) for line in [columns, *(map(row.get, columns) for row in rows)])

@@ -30,7 +30,7 @@ def weights(folder):
 
 
 def log(folder):
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]
 
 
 def options(settings):

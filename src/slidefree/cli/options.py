@@ -1,7 +1,7 @@
 """Options that several commands share, and how results are printed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,11 @@ Channels = Annotated[str | None, Option(help="Channels by name or by index from 
 Slice = Annotated[int | None, Option(help="Which slice of a stack, from 0.")]
 MinTissue = Annotated[float, Option(help="The share of a tile that must be tissue.")]
 Precision = Annotated[str, Option(help="auto, fp32, bf16, fp16 or int8. auto is 16-bit where that is native.")]
+Modality = Annotated[str | None, Option(help="he or fluorescence. [default: from the background]")]
+Data = Annotated[Path, Option(help="A folder from `slidefree dataset`.")]
+Split = Annotated[str | None, Option(help="[default: test, or else validation, or else train]")]
+Labels = Annotated[Path, Option(help="A table with the columns slide and label, and perhaps patient and split.")]
+Seed = Annotated[int, Option(help="Decides every random draw.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -28,6 +33,21 @@ def show(result: Mapping[str, Any], as_json: bool) -> None:
     width = max(map(len, result))
     for name, value in result.items():
         typer.echo(f"{name:<{width}}  {'unknown' if value is None else value}")
+
+
+def show_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = (), *, as_json: bool = False) -> None:
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return " to ".join(map(text, value))
+        return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+    if as_json:
+        typer.echo(json.dumps({"rows": rows}))
+        return
+    lines = [header := list(columns or rows[0]), *([text(row[name]) for name in header] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def wrote(path: object) -> None:

@@ -4,19 +4,37 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import slidefree
-from slidefree.cli.options import Json, Model, OutFolder, Precision, show, wrote
+from slidefree.cli.options import (
+    Channels,
+    Data,
+    Json,
+    Labels,
+    Model,
+    Mpp,
+    OutFolder,
+    Precision,
+    Split,
+    ZStep,
+    show,
+    show_rows,
+    wrote,
+)
 from slidefree.errors import InputError
 
 app = typer.Typer()
 train = typer.Typer(help="Train a model. Repeat the command to resume.", no_args_is_help=True)
 evaluate = typer.Typer(help="Score a model.", no_args_is_help=True)
+ablate = typer.Typer(help="Measure what each part of a method adds.", no_args_is_help=True)
 app.add_typer(train, name="train")
 app.add_typer(evaluate, name="evaluate")
+app.add_typer(ablate, name="ablate")
 
-Data = Annotated[Path, Option(help="A folder from `slidefree dataset`.")]
+WITH_RECIPE_FIELDS = {"allow_extra_args": True, "ignore_unknown_options": True}
+Recipe = Annotated[str, Option(help="paper, finetune, quick, or a YAML file.")]
+Init = Annotated[str | None, Option(help="A model to start from. [default: the recipe's]")]
 
 
 def _settings(words: list[str]) -> dict[str, str]:
@@ -33,13 +51,13 @@ def _settings(words: list[str]) -> dict[str, str]:
     return {name: " ".join(given) or "true" for name, given in values.items()}
 
 
-@train.command("simpler", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@train.command("simpler", context_settings=WITH_RECIPE_FIELDS)
 def train_simpler(
     context: typer.Context,
     data: Data,
     out: OutFolder,
-    recipe: Annotated[str, Option(help="paper, finetune, quick, or a YAML file.")] = "finetune",
-    init: Annotated[str | None, Option(help="A model to start from. [default: the recipe's]")] = None,
+    recipe: Recipe = "finetune",
+    init: Init = None,
     stages: Annotated[str, Option(help="Which stages to run.")] = "1,2,3,4",
 ) -> None:
     """Train the SIMPLER encoder on paired tiles. Any field of the recipe can follow, such as --batch-size 8.
@@ -51,11 +69,33 @@ def train_simpler(
     )
 
 
+@ablate.command("simpler", context_settings=WITH_RECIPE_FIELDS)
+def ablate_simpler(
+    context: typer.Context,
+    slides: Annotated[Path, Argument(help="The folder of labelled slide-free slides.")],
+    data: Data,
+    labels: Labels,
+    out: OutFolder,
+    recipe: Recipe = "finetune",
+    init: Init = None,
+    mpp: Mpp = None,
+    z_step: ZStep = None,
+    channels: Channels = None,
+) -> None:
+    """Train SIMPLER and its controls, and classify slides with each. Any field of the recipe can follow.
+
+    Example: slidefree ablate simpler slides/sim --data tiles --labels labels.csv --out ablation --recipe quick
+    """
+    options = {name: value for name, value in locals().items() if name != "context"}
+    show_rows(slidefree.ablate_simpler(**options, **_settings(context.args)), ("encoder", "auc", "auc_interval"))
+    wrote(out / "report.html")
+
+
 @evaluate.command("alignment")
 def evaluate_alignment(
     model: Model,
     data: Data,
-    split: Annotated[str | None, Option(help="[default: test, or else validation, or else train]")] = None,
+    split: Split = None,
     precision: Precision = "auto",
     as_json: Json = False,
 ) -> None:

@@ -10,6 +10,7 @@ from slidefree.imaging.resample import resize_array, to_dtype
 from slidefree.imaging.tissue import Tissue
 from slidefree.intensity import SLIDE_PERCENTILES, slide_window
 from slidefree.parallel import map_ahead
+from slidefree.sampling import spread
 
 WINDOW_TILES, WINDOW_PIXELS = 128, 1 << 21  # A slide's window is measured on at most so many.
 
@@ -37,7 +38,7 @@ class SlideTiles:
     def window(self, percentiles: Sequence[float] = SLIDE_PERCENTILES) -> np.ndarray:
         """The slide's (2, C) intensity window, from tissue tiles spread over it."""
         fixed = self.tissue.modality == "he" and self.image.dtype == np.uint8  # Then one tile says all.
-        chosen = np.unique(np.linspace(0, len(self.coords) - 1, 1 if fixed else WINDOW_TILES).astype(int))
+        chosen = spread(len(self.coords), 1 if fixed else WINDOW_TILES)
 
         def pixels(corner: list[int]) -> np.ndarray:
             flat = self.read(*corner).reshape(-1, self.image.channels)

@@ -37,9 +37,11 @@ class Tissue:
         return displayed(np.where(np.isnan(self.overview), self.background, self.overview), self.modality)
 
 
-def displayed(pixels: np.ndarray, modality: str) -> np.ndarray:
-    """(h, w, C) pixels as uint8 RGB, with a gamma that shows dim fluorescence."""
-    if modality == "he":
+def displayed(pixels: np.ndarray, modality: str, window: np.ndarray | None = None) -> np.ndarray:
+    """(h, w, C) pixels as uint8 RGB, with a gamma that shows dim fluorescence. By default they set their own window."""
+    if window is not None:
+        scaled = apply_window(pixels, window) ** (1 if modality == "he" else 0.7)
+    elif modality == "he":
         scaled = apply_window(pixels, full_scale_window(pixels))
     else:
         scaled = apply_window(pixels, percentile_window(pixels, (0.1, 99.8), joint=pixels.shape[-1] == 3)) ** 0.7

@@ -1,7 +1,10 @@
 """Tiles of a slide to feature vectors."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,7 +13,14 @@ from torch import Tensor
 from slidefree.errors import InputError
 from slidefree.imaging import Image
 from slidefree.imaging.slide_tiles import SlideTiles
-from slidefree.inference.loading import ModelSource, load_encoder_processor, load_model, model_sha256
+from slidefree.inference.loading import (
+    ENCODER,
+    ModelSource,
+    load_encoder_processor,
+    load_model,
+    model_sha256,
+    tensor_digests,
+)
 from slidefree.inference.precision import autocast, check_finite, resolve_precision
 from slidefree.inference.quantize import with_integer_linears
 from slidefree.models import SimplerImageProcessor
@@ -28,7 +38,7 @@ class Encoder:
         trust_remote_code: bool = False,
         processor: SimplerImageProcessor | None = None,
     ) -> None:
-        model = load_model(source, stainer=False, trust_remote_code=trust_remote_code)
+        model = load_model(source, ENCODER, trust_remote_code=trust_remote_code)
         self.name, self.config, self.device = model.name_or_path or "the model", model.config, model.device
         self.processor = processor or load_encoder_processor(model)
         self._loaded = model
@@ -42,8 +52,24 @@ class Encoder:
         self.batch_size = 128 if self.device.type == "cuda" else 8
 
     @cached_property
+    def _digests(self) -> list[bytes]:
+        return tensor_digests(self._loaded)
+
+    @cached_property
     def sha256(self) -> str:
-        return model_sha256(self._loaded, self.processor)
+        return model_sha256(self._loaded, self.processor, self._digests)
+
+    @cached_property
+    def identity(self) -> str:
+        """Like `sha256`, but it outlasts an upgrade of transformers, which renames tensors and adds settings."""
+        own = self.processor
+        settings = json.dumps([own.size, own.image_mean, own.image_std, own.channel_map, own.percentiles, own.gamma])
+        return hashlib.sha256(b"".join(sorted(self._digests)) + settings.encode()).hexdigest()
+
+    @property
+    def short_name(self) -> str:
+        """A Hub name, or a folder's without its path."""
+        return Path(self.name).resolve().name if Path(self.name).exists() else self.name
 
     @torch.inference_mode()
     def __call__(self, tiles: Tensor) -> Tensor:

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from slidefree.errors import reading
+from slidefree.errors import InputError, reading
 from slidefree.outputs import staged_file
 from slidefree.provenance import Record, parse_record
 
@@ -70,8 +70,77 @@ def stored_record(path: Path) -> Record | None:
         return None
 
 
-def read_features(path: Path) -> SlideFeatures:
+@dataclass(frozen=True)
+class FeatureKind:
+    """What decides whether two files' features mean the same."""
+
+    encoder: str
+    encoder_sha256: str | None  # Only our files have it.
+    width: int
+    tile_size: int | None
+    tile_mpp: float | None
+
+    def __str__(self) -> str:
+        digest = f" ({self.encoder_sha256[:8]})" if self.encoder_sha256 else ""
+        tiles = f", on {self.tile_size} px tiles at {self.tile_mpp:g} µm" if self.tile_size and self.tile_mpp else ""
+        return f"{self.width} features of {self.encoder or 'an unnamed encoder'}{digest}{tiles}"
+
+    def matches(self, other: "FeatureKind") -> bool:
+        """An encoder counts by its weights where both files tell them, so that its folder may be renamed."""
+        return (replace(self, encoder=other.encoder) if self.encoder_sha256 else self) == other
+
+
+@dataclass(frozen=True)
+class FeatureFile:
+    """A file of ours or of TRIDENT's, whose features stay on disk until they are read."""
+
+    path: Path
+    coords: np.ndarray
+    extent: int
+    shape: tuple[int, int]  # Of the slide.
+    kind: FeatureKind
+    record: Record | None
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def results(self) -> dict[str, Any]:
+        return dict(self.record["results"]) if self.record else {}
+
+    @property
+    def modality(self) -> str:
+        return str(self.results.get("modality", "he"))
+
+    def read(self) -> np.ndarray:
+        """(N, D) float32."""
+        with reading(self.path), h5py.File(self.path) as file:
+            return np.asarray(file["features"][:], np.float32)
+
+
+def open_features(path: Path) -> FeatureFile:
     with reading(path), h5py.File(path) as file:
-        extent = int(file["coords"].attrs["patch_size_level0"])
-        features, record = file["features"].astype(np.float32)[:], parse_record(file.attrs.get("slidefree"))
-        return SlideFeatures(path.stem, features, file["coords"][:], extent, record)
+        if "coords" not in file or "features" not in file or file["features"].shape[:-1] != file["coords"].shape[:1]:
+            raise InputError(f"{path}: lacks a row of `features` for each of its `coords`. Give tile features.")
+        coords, layout = file["coords"][:].astype(np.int64), dict(file["coords"].attrs)
+        numbers = {name: float(value) for name, value in layout.items() if isinstance(value, np.number)}
+        record, magnification = parse_record(file.attrs.get("slidefree")), numbers.get("target_magnification")
+        kind = FeatureKind(
+            str(file["features"].attrs.get("encoder", "")),
+            record["results"]["encoder_sha256"] if record else None,
+            file["features"].shape[-1],
+            int(numbers["patch_size"]) if "patch_size" in numbers else None,
+            round(10 / magnification, 6) if magnification else None,
+        )
+    # CLAM's files give no extent, and the grid's step shows it.
+    steps = np.concatenate([np.diff(np.unique(values)) for values in coords.T])
+    extent = int(numbers.get("patch_size_level0", np.bincount(steps).argmax() if len(steps) else 256))
+    right, bottom = (coords.max(0, initial=0) + extent).tolist()
+    shape = int(numbers.get("level0_height", bottom)), int(numbers.get("level0_width", right))
+    return FeatureFile(path, coords, extent, shape, kind, record)
+
+
+def read_features(path: Path) -> SlideFeatures:
+    file = open_features(path)
+    return SlideFeatures(file.name, file.read(), file.coords, file.extent, file.record)

@@ -14,10 +14,12 @@ import transformers
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from slidefree.errors import InputError
-from slidefree.models import BitStainerConfig, BitStainerImageProcessor, SimplerImageProcessor
+from slidefree.models import AttentionMilConfig, BitStainerConfig, BitStainerImageProcessor, SimplerImageProcessor
 from slidefree.parallel import map_ahead
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+ENCODER, STAINER, CLASSIFIER = "an image encoder", "a stainer", "a slide classifier"
+KINDS = {BitStainerConfig.model_type: STAINER, AttentionMilConfig.model_type: CLASSIFIER}
 
 
 def default_device() -> torch.device:
@@ -53,11 +55,11 @@ def _loading(source: object) -> Iterator[None]:
         ) from error
 
 
-def load_model(source: ModelSource, *, stainer: bool, trust_remote_code: bool = False) -> PreTrainedModel:
+def load_model(source: ModelSource, kind: str, *, trust_remote_code: bool = False) -> PreTrainedModel:
     """The model in float32 and evaluation mode, on the default device. A model passed in is left as it is."""
     if isinstance(source, torch.nn.Module):
         model: Any = source
-        _check_kind(model.name_or_path or "the model", model.config.model_type, stainer)
+        _check_kind(model.name_or_path or "the model", model.config.model_type, kind)
         if model.training or model.dtype != torch.float32 or model.device.type != default_device().type:
             model = copy.deepcopy(model).float().eval().to(default_device())
         return model
@@ -66,11 +68,11 @@ def load_model(source: ModelSource, *, stainer: bool, trust_remote_code: bool = 
         raise InputError(f"{name}: is a file, not a model folder. `slidefree convert` makes one from a checkpoint.")
     with _loading(name):
         config, _ = PreTrainedConfig.get_config_dict(name)
-        kind = config.get("model_type", "")
-        _check_kind(name, kind, stainer)
+        model_type = config.get("model_type", "")
+        _check_kind(name, model_type, kind)
         if config.get("format_version", 1) > 1:
             raise InputError(f"{name}: was saved by a newer slidefree. Upgrade slidefree to use it.")
-        if "auto_map" in config and kind not in transformers.CONFIG_MAPPING and not trust_remote_code:
+        if "auto_map" in config and model_type not in transformers.CONFIG_MAPPING and not trust_remote_code:
             raise InputError(f"{name}: needs to run its own code. If you trust it, add --trust-remote-code.")
         model, report = AutoModel.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
@@ -84,9 +86,8 @@ def load_model(source: ModelSource, *, stainer: bool, trust_remote_code: bool = 
     return model.to(default_device())
 
 
-def _check_kind(name: str, model_type: str, stainer: bool) -> None:
-    if model_type and stainer != (model_type == BitStainerConfig.model_type):
-        wanted = "a stainer" if stainer else "an image encoder"
+def _check_kind(name: str, model_type: str, wanted: str) -> None:
+    if model_type and KINDS.get(model_type, ENCODER) != wanted:
         raise InputError(f"{name}: is a {model_type} model, and this command needs {wanted}. Check --model.")
 
 
@@ -119,13 +120,17 @@ def load_encoder_processor(model: PreTrainedModel) -> SimplerImageProcessor:
         return SimplerImageProcessor(**settings)
 
 
-def model_sha256(model: PreTrainedModel, processor: Any) -> str:
-    """A digest of all that decides a model's output: weights, configuration and preprocessing."""
-
+def tensor_digests(model: torch.nn.Module) -> list[bytes]:
     def digest(tensor: torch.Tensor) -> bytes:
         return hashlib.sha256(tensor.detach().cpu().contiguous().numpy().data).digest()
 
+    return list(map_ahead(digest, model.state_dict().values()))
+
+
+def model_sha256(model: PreTrainedModel, processor: Any = None, digests: list[bytes] | None = None) -> str:
+    """A digest of all that decides a model's output: weights, configuration and preprocessing."""
     incidental = ("_name_or_path", "transformers_version", "architectures", "auto_map", "dtype")
-    settings = [{k: v for k, v in part.to_dict().items() if k not in incidental} for part in (model.config, processor)]
-    weights = b"".join(map_ahead(digest, model.state_dict().values()))
+    parts = filter(None, (model.config, processor))
+    settings = [{k: v for k, v in part.to_dict().items() if k not in incidental} for part in parts]
+    weights = b"".join(digests or tensor_digests(model))
     return hashlib.sha256(weights + json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()

@@ -12,7 +12,7 @@ from slidefree.imaging import Image
 from slidefree.imaging.resample import full_weights, resample_bands, to_dtype
 from slidefree.imaging.tiling import BlendAxis, blend_axis
 from slidefree.inference import graphs
-from slidefree.inference.loading import ModelSource, load_model, load_stainer_processor, model_sha256
+from slidefree.inference.loading import STAINER, ModelSource, load_model, load_stainer_processor, model_sha256
 from slidefree.inference.precision import autocast, check_finite, resolve_precision
 from slidefree.inference.quantize import with_integer_convolutions
 from slidefree.inference.stain_input import stainer_view
@@ -42,7 +42,7 @@ class Stainer:
     """A stainer with its preprocessing, ready to run."""
 
     def __init__(self, source: ModelSource, *, precision: str = "auto") -> None:
-        model = load_model(source, stainer=True)
+        model = load_model(source, STAINER)
         self.config, self.device, self.module = model.config, model.device, _Images(model)
         self.processor = load_stainer_processor(model)
         self.sha256 = model_sha256(model, self.processor)

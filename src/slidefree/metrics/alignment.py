@@ -6,6 +6,8 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, normalize
 
+from slidefree.sampling import spread
+
 MAX_PROBE_PAIRS = 2000
 
 
@@ -22,7 +24,7 @@ def partner_ranks(queries: np.ndarray, gallery: np.ndarray) -> tuple[np.ndarray,
 
 def domain_accuracy(he: np.ndarray, sim: np.ndarray) -> float:
     """The cross-validated accuracy of a fresh linear probe that tells the modalities apart. 0.5 is perfect mixing."""
-    chosen = np.unique(np.linspace(0, len(he) - 1, MAX_PROBE_PAIRS).astype(int))
+    chosen = spread(len(he), MAX_PROBE_PAIRS)
     features, labels = np.concatenate([he[chosen], sim[chosen]]), np.repeat([0, 1], len(chosen))
     probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
     # A pair stays in one fold: with its near twin in training under the other label, a tile would score below chance.

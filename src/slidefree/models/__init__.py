@@ -1,13 +1,16 @@
-"""The models. Importing this package lets the Auto classes load a stainer without `trust_remote_code`.
+"""The models. Importing this package lets the Auto classes load them without `trust_remote_code`.
 
 SIMPLER needs no entry: it is saved as a stock `dinov2`, and an entry would capture other people's models.
 """
 
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
+from slidefree.models.mil import AttentionMilConfig, AttentionMilModel
 from slidefree.models.simpler import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
 from slidefree.models.stainer import BitStainerConfig, BitStainerImageProcessor, BitStainerModel
 
+AutoConfig.register(AttentionMilConfig.model_type, AttentionMilConfig)
+AutoModel.register(AttentionMilConfig, AttentionMilModel)
 AutoConfig.register(BitStainerConfig.model_type, BitStainerConfig)
 AutoModel.register(BitStainerConfig, BitStainerModel)
 AutoImageProcessor.register(
@@ -15,6 +18,8 @@ AutoImageProcessor.register(
 )
 
 __all__ = [
+    "AttentionMilConfig",
+    "AttentionMilModel",
     "BitStainerConfig",
     "BitStainerImageProcessor",
     "BitStainerModel",

@@ -1,7 +1,7 @@
 """Self-contained HTML pages. Jinja escapes every value, so a user's text stays text."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -19,15 +19,29 @@ class Section:
     text: str = ""
     facts: Mapping[str, str] = field(default_factory=dict)
     pictures: Mapping[str, np.ndarray] = field(default_factory=dict)  # uint8 RGB, by caption.
+    table: Sequence[Mapping[str, object]] = ()
+    tiles: Mapping[str, np.ndarray] = field(default_factory=dict)  # Small pictures, in a row.
+    folded: bool = False  # Only its title shows until it is clicked.
 
 
-def _data_url(picture: np.ndarray) -> str:
+def data_url(picture: np.ndarray, quality: int = 85) -> str:
     encoded = BytesIO()
-    PIL.Image.fromarray(picture).save(encoded, "JPEG", quality=90, subsampling=0)
+    PIL.Image.fromarray(picture).save(encoded, "JPEG", quality=quality, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+def render(path: Path, template: str, **values: object) -> None:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("slidefree.reports"), autoescape=True)
-    page = environment.get_template("page.html")
-    path.write_text(page.render(title=title, sections=sections, data_url=_data_url, version=__version__), "utf-8")
+    environment.get_template(template).stream(**values, data_url=data_url, version=__version__).dump(str(path), "utf-8")
+
+
+def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:
+    """The sections are written as they come, so a generator of them needs the memory of one."""
+    render(path, "page.html", title=title, sections=sections)
+
+
+def save_figure(path: Path, picture: np.ndarray) -> np.ndarray:
+    """Keep a page's picture as a PNG file too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    PIL.Image.fromarray(picture).save(path, compress_level=1)
+    return picture

@@ -52,12 +52,14 @@ def feature_colours(features: np.ndarray) -> np.ndarray:
 def tile_map(
     picture: np.ndarray, coords: np.ndarray, colours: np.ndarray, extent: int, shape: tuple[int, int]
 ) -> np.ndarray:
-    """An RGB overview with each tile tinted in its colour."""
+    """An RGB overview with each tile tinted in its colour, and overlaps in the mean of theirs."""
     plain = _enlarged(picture)
-    painted = plain.copy()
-    for (left, top, right, bottom), colour in zip(_boxes(plain, coords, extent, shape), colours, strict=True):
-        painted[top:bottom, left:right] = colour
-    return cv2.addWeighted(painted, 0.6, plain, 0.4, 0)
+    sums = np.zeros((*plain.shape[:2], 4), np.float32)
+    counted = np.column_stack([colours, np.ones(len(colours))])
+    for (left, top, right, bottom), colour in zip(_boxes(plain, coords, extent, shape), counted, strict=True):
+        sums[top:bottom, left:right] += colour
+    painted = np.where(sums[..., 3:] > 0, sums[..., :3] / sums[..., 3:].clip(1), plain).astype(np.uint8)
+    return cv2.addWeighted(painted, 0.45, plain, 0.55, 0)
 
 
 def save_picture(path: Path, picture: np.ndarray, record: Record) -> None:

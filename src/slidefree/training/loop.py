@@ -1,6 +1,7 @@
 """The one training loop. It owns precision, accumulation, distribution, checkpoints, resume and logging."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -112,12 +113,14 @@ class Run:
             objective.name if accelerator.is_main_process else None, objective.steps, "step", done=start
         ) as advance:
             for step in range(start, objective.steps):
+                began = time.perf_counter()
                 seed = np.random.SeedSequence([settings.seed, first_step + step, accelerator.process_index])
                 torch.manual_seed(int(seed.generate_state(1)[0]))
                 figures, parts = objective.before_step(step), [next(batches) for _ in range(settings.accumulation)]
                 for phase, (module, optimizer) in zip(objective.phases, prepared, strict=True):
                     figures |= self._optimise(phase, module, optimizer, parts, f"{objective.name}, step {step + 1}")
                 sign = objective.after_step(step, figures)
+                figures["seconds"] = time.perf_counter() - began
                 collapsed = collapsed + 1 if sign else 0
                 if collapsed >= COLLAPSE_PATIENCE:
                     raise self._failure(f"{objective.name}, step {step + 1}", f"it collapsed: {sign}")

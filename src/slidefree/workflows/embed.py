@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from slidefree.errors import check_choice, check_positive, check_share
-from slidefree.imaging import Image, ImageSource, open_image
+from slidefree.imaging import Image, ImageSource
 from slidefree.imaging.image import Channels
+from slidefree.imaging.readers import open_slide
 from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.imaging.tiling import tile_extent, tissue_tiles
 from slidefree.imaging.tissue import detect_tissue
@@ -78,10 +79,7 @@ def embed(
     job = _Job(encoder, tile_size, tile_mpp or getattr(encoder.config, "tile_mpp", 0.5), modality, min_tissue)
 
     def work(name: str, source: ImageSource) -> SlideFeatures | Path:
-        image = open_image(source, mpp=mpp, z_step=z_step, axes=axes, override=len(inputs) == 1)
-        if image.z_assumed and z is None and channels is not None:  # Naming channels tells what the planes are.
-            image = open_image(source, mpp=image.mpp, axes="CYX")
-        image = image.select_slice(z).select_channels(channels)
+        image = open_slide(source, axes=axes, z=z, channels=channels, mpp=mpp, z_step=z_step, override=len(inputs) == 1)
         request = job.request(image, z=z, channels=channels, axes=axes)
         return job.to_memory(name, image, request) if out is None else job.to_folder(name, image, request, Path(out))
 
@@ -132,12 +130,13 @@ class _Job:
         tiles, record, batches = self._start(name, image, request)
         shape, extent = (image.height, image.width), tiles.extent
         picture = pictures.tissue_preview(tiles.tissue.picture(), tiles.tissue.mask, tiles.coords, extent, shape)
-        pictures.save_picture(preview, picture, record)
+        # Reports find the slide again through its preview. The feature file travels, and holds no path.
+        source = str(image.files[0].absolute()) if image.files else None
+        pictures.save_picture(preview, picture, record | {"source": source})
         layout = features.coords_attributes(
             shape=shape, tile_size=self.tile_size, tile_mpp=self.tile_mpp, extent=extent
         )
-        # A local folder's path stays out of the file.
-        encoder = Path(self.encoder.name).resolve().name if Path(self.encoder.name).exists() else self.encoder.name
+        encoder = self.encoder.short_name
         features.write_features(path, tiles.coords, batches, attributes=layout, encoder=encoder, record=record)
         return path
 
@@ -154,6 +153,7 @@ class _Job:
             "channels": list(image.channel_names),
             "window": None if window is None else window.tolist(),
             "origin": list(image.origin),
+            "encoder_sha256": self.encoder.identity,
         }
         note(f"{name}: modality {tissue.modality}, {f'{len(coords)} tiles' if len(coords) else 'no tissue'}.")
 

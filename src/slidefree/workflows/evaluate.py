@@ -26,6 +26,15 @@ def embed_pairs(encoder: Encoder, tiles: PairedTiles, indices: np.ndarray, descr
     return [np.concatenate(side) for side in zip(*parts, strict=True)]
 
 
+def held_out_pairs(data: Path, split: str | None) -> tuple[PairedTiles, str]:
+    held = pair_splits(data)
+    split = split or next(name for name in ("test", "validation", "train") if name in held)
+    tiles = PairedTiles(data, split)
+    if len(tiles.paired) < 2:
+        raise InputError(f"{data}: its {split} split has fewer than two pairs. Choose another with --split.")
+    return tiles, split
+
+
 def evaluate_alignment(
     *, model: ModelSource, data: str | os.PathLike[str], split: str | None = None, precision: str = "auto"
 ) -> dict[str, float | str]:
@@ -39,10 +48,6 @@ def evaluate_alignment(
         `recall_at_1` and `recall_at_5` of slide-free queries among all the split's H&E tiles, `reverse_recall_at_1`,
         the `domain_accuracy` of a fresh linear probe, the number of `pairs`, and the `split`.
     """
-    held = pair_splits(Path(data))
-    split = split or next(name for name in ("test", "validation", "train") if name in held)
-    tiles = PairedTiles(Path(data), split)
-    if len(tiles.paired) < 2:
-        raise InputError(f"{data}: its {split} split has fewer than two pairs. Choose another with --split.")
+    tiles, split = held_out_pairs(Path(data), split)
     features = embed_pairs(Encoder(model, precision=precision), tiles, tiles.paired, "Embedding")
     return {**alignment_scores(*features), "split": split}

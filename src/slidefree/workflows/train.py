@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from slidefree.data.paired_tiles import PairedTiles, pair_splits
 from slidefree.errors import InputError, check_choice
 from slidefree.inference.encoder import Encoder
@@ -19,6 +17,7 @@ from slidefree.outputs import check_folder, check_not_input, check_replaceable, 
 from slidefree.progress import note
 from slidefree.provenance import Record, make_record
 from slidefree.reports.pictures import save_picture, tile_sheet
+from slidefree.sampling import spread
 from slidefree.training.checkpoints import load_checkpoint
 from slidefree.training.loop import Figures, Run, start_run
 from slidefree.training.recipe import load_recipe
@@ -129,11 +128,11 @@ def _validate(networks: Networks, tiles: PairedTiles, precision: str, stem: Path
     """Score the teacher, and picture some slide-free tiles above their best H&E match and their true partner."""
     if len(tiles.paired) < 2:
         return {}
-    chosen = tiles.paired[np.unique(np.linspace(0, len(tiles.paired) - 1, VALIDATION_PAIRS).astype(int))]
+    chosen = tiles.paired[spread(len(tiles.paired), VALIDATION_PAIRS)]
     encoder = Encoder(networks.encoder(), precision=precision, processor=networks.processor)
     he, sim = embed_pairs(encoder, tiles, chosen, None)
     scores, (ranks, best) = alignment_scores(he, sim), partner_ranks(sim, he)
-    shown = np.unique(np.linspace(0, len(chosen) - 1, PICTURED_PAIRS).astype(int))
+    shown = spread(len(chosen), PICTURED_PAIRS)
     lines = {"slide-free": ("sim", shown), "best match": ("he", best[shown]), "partner": ("he", shown)}
     sheet = {
         label: scaled_tiles([tiles.read(i) for i in chosen[picks].tolist()], side, networks.processor)

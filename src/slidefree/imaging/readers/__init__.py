@@ -5,11 +5,12 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from slidefree.errors import InputError, check_positive, reading
-from slidefree.imaging.image import Image
+from slidefree.imaging.image import Channels, Image
 from slidefree.imaging.readers.arrays import open_array, open_picture
 from slidefree.imaging.readers.folder import open_slices
 from slidefree.imaging.readers.microscopes import open_czi, open_nd2
@@ -105,3 +106,13 @@ def open_plane(
             axes = None
     image = open_image(open_image(source, mpp=mpp, axes=axes), mpp=fill_mpp, z_step=z_step, override=False)
     return image.select_slice(z if image.depth > 1 else None)
+
+
+def open_slide(
+    source: ImageSource, *, axes: str | None, z: int | None, channels: Channels | None, **spacing: Any
+) -> Image:
+    """The chosen slice and channels, as a 2D image. `spacing` goes to `open_image`."""
+    image = open_image(source, axes=axes, **spacing)
+    if image.z_assumed and z is None and channels is not None:  # Naming channels tells what the planes are.
+        image = open_image(source, mpp=image.mpp, axes="CYX")
+    return image.select_slice(z).select_channels(channels)

@@ -28,6 +28,7 @@ class Augmentation:
     jitter: float = 1.0  # Scales the colour, gain and gamma changes.
     blur_sigma: float = 2.0  # The largest, in pixels.
     noise: float = 0.03  # The largest standard deviation of fluorescence noise, at full brightness.
+    sim_only: bool = False  # More slide-free tiles stand in for the H&E. For the paper's ablation.
 
     @property
     def draws_shape(self) -> tuple[int, int, int]:
@@ -139,7 +140,7 @@ def make_views(he: Tensor, sim: Tensor, size: int, settings: Augmentation, draws
                 images = standardize_styles(
                     images, int(donor * len(he)), float(_between(window, *settings.style_window))
                 ).clamp_(0, 1)
-            if side == 0:
+            if side == 0 and not settings.sim_only:
                 images = jitter_he(images, settings.jitter, own[:, side, COLOUR])
             else:
                 images = jitter_fluorescence(images, settings.jitter, settings.noise, grey, own[:, side, COLOUR])

@@ -32,6 +32,7 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         channel_map: (3, N) weights that mix the N scaled fluorescence channels. Without it one channel is
             repeated, two get their mean as a third, three pass unchanged and more are refused.
         percentiles: The ends of a fluorescence channel's window.
+        gamma: The power of scaled fluorescence. Below 1 it lifts the faint structures that H&E shows plainly.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         image_std: Sequence[float] = IMAGENET_STD,
         channel_map: Sequence[Sequence[float]] | None = None,
         percentiles: Sequence[float] = SLIDE_PERCENTILES,
+        gamma: float = 1.0,
         **kwargs: Any,
     ) -> None:
         # A stock processor's file resizes and then crops. We resize straight to the crop, and keep the whole tile.
@@ -51,7 +53,7 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         self.size = {"height": side, "width": side}
         self.image_mean, self.image_std = list(image_mean), list(image_std)
         self.channel_map = None if channel_map is None else np.asarray(channel_map, float).tolist()
-        self.percentiles = list(percentiles)
+        self.percentiles, self.gamma = list(percentiles), gamma
         if self.channel_map is not None and (np.ndim(self.channel_map) != 2 or len(self.channel_map) != 3):
             raise ValueError(f"channel_map has shape {np.shape(self.channel_map)}; give three rows of N weights.")
 
@@ -66,7 +68,8 @@ class SimplerImageProcessor(SavesIntensityModule, BaseImageProcessor):
     def scale(self, tiles: np.ndarray, window: np.ndarray, modality: str) -> Tensor:
         """(N, H, W, C) stored pixels as (N, 3, H, W): float32 in [0, 1], or uint8 where they already are RGB."""
         if tiles.dtype != np.uint8 or tiles.shape[-1] != 3 or modality != "he" or (window != [[0], [255]]).any():
-            tiles = apply_window(tiles, window) @ self.mixing(tiles.shape[-1], modality).T
+            scaled = apply_window(tiles, window) ** (1 if modality == "he" else self.gamma)
+            tiles = scaled @ self.mixing(tiles.shape[-1], modality).T
         return torch.from_numpy(np.require(tiles, requirements=("C", "W"))).permute(0, 3, 1, 2)
 
     def resize_tiles(self, tiles: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from transformers import Dinov2Model, Dinov2PreTrainedModel
 from transformers.utils import ModelOutput
 
 from .configuration_simpler import SimplerConfig
+from .passes_simpler import encode
 
 
 @dataclass
@@ -99,10 +100,10 @@ class SimplerForPreTraining(Dinov2PreTrainedModel):
 
         All crops of one size share one pass through the encoder.
         """
-        tokens = self.dinov2(pixel_values.flatten(0, 1)).last_hidden_state.unflatten(0, pixel_values.shape[:2])
+        tokens = encode(self.dinov2, pixel_values.flatten(0, 1)).unflatten(0, pixel_values.shape[:2])
         embeddings = everything = tokens[:, :, 0]
         if local_values is not None and len(local_values):
-            local = self.dinov2(local_values.flatten(0, 1)).pooler_output
+            local = encode(self.dinov2, local_values.flatten(0, 1), class_only=True)[:, 0]
             everything = torch.cat([embeddings, local.unflatten(0, local_values.shape[:2])])
         return SimplerPreTrainingOutput(
             dino_logits=self.dino_head(everything),

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidefree.data.paired_tiles import PairedTiles
+from slidefree.data.paired_tiles import SIDES, PairedTiles
 from slidefree.inference.pairs import scaled_tiles
 from slidefree.models import SimplerImageProcessor
 from slidefree.training.simpler.recipes import SimplerRecipe
@@ -35,10 +35,14 @@ class PairBatches:
         # One shift for the whole batch, so that its tiles do not come to overlap and be each other's negatives.
         down, right = (rng.integers(self.tiles.tile_size, size=2) * recipe.shift_tiles).tolist()
         rows, sides = [self.tiles.read(i, (down, right)) for i in chosen[mine].tolist()], []
-        for side, having in self.tiles.having.items():
-            spares = rng.choice(having, size)[mine].tolist()  # For the side that an unpaired row lacks.
+        for side in SIDES:
+            if side == "he" and recipe.sim_only:
+                side, own = "sim", [{"sim": None}] * len(rows)
+            else:
+                own = rows
+            spares = rng.choice(self.tiles.having[side], size)[mine].tolist()  # For the side that a row lacks.
             filled = [
-                self.tiles.read(spare) if row[side] is None else row for row, spare in zip(rows, spares, strict=True)
+                self.tiles.read(spare) if row[side] is None else row for row, spare in zip(own, spares, strict=True)
             ]
             sides.append(scaled_tiles(filled, side, self.processor))
         return sides[0], sides[1], draws

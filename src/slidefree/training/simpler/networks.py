@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from slidefree.data.paired_tiles import PairedTiles
 from slidefree.errors import InputError, reading
-from slidefree.inference.loading import load_encoder_processor, load_model, model_sha256, quiet_transformers
+from slidefree.inference.loading import ENCODER, load_encoder_processor, load_model, model_sha256, quiet_transformers
 from slidefree.intensity import channel_matrix
 from slidefree.models import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
 from slidefree.progress import note
@@ -30,7 +30,9 @@ def _processor(start: SimplerImageProcessor, recipe: SimplerRecipe, channels: in
         raise InputError(f"The tiles have {channels} channels. Give --channel-map three rows of {channels} weights.")
     stored = [weights[i : i + channels] for i in range(0, len(weights), channels)] or inherited
     matrix = channel_matrix(channels, stored if stored and len(stored[0]) == channels else None)
-    return SimplerImageProcessor(recipe.image_size, start.image_mean, start.image_std, matrix.tolist())
+    return SimplerImageProcessor(
+        recipe.image_size, start.image_mean, start.image_std, matrix.tolist(), gamma=recipe.gamma
+    )
 
 
 class Networks(nn.Module):
@@ -42,7 +44,7 @@ class Networks(nn.Module):
     def __init__(self, recipe: SimplerRecipe, tiles: PairedTiles) -> None:
         super().__init__()
         torch.manual_seed(recipe.seed)
-        start = None if recipe.init is None else load_model(recipe.init, stainer=False).cpu()
+        start = None if recipe.init is None else load_model(recipe.init, ENCODER).cpu()
         if start is not None and start.config.model_type != "dinov2":
             raise InputError(
                 f"{recipe.init}: is a {start.config.model_type} model. Give --init a DINOv2-type one; "

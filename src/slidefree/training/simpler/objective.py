@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from slidefree.data.paired_tiles import PairedTiles
 from slidefree.inference.precision import autocast, resolve_precision
+from slidefree.models.simpler.passes_simpler import encode
 from slidefree.training.distributed import gather_with_gradient, mean_over_processes
 from slidefree.training.loop import Figures, Objective, Phase
 from slidefree.training.schedules import cosine, linear, warm_cosine
@@ -78,7 +79,7 @@ class SimplerStage(Objective):
         he, sim, draws = (part.to(device, non_blocking=True) for part in batch)
         views = networks.processor.augment(he, sim, networks.augmentation, draws)
         with torch.no_grad(), autocast(resolve_precision(recipe.precision, device), device):
-            embeddings = networks.teacher["dinov2"](views.global_views.flatten(0, 1)).pooler_output
+            embeddings = encode(networks.teacher["dinov2"], views.global_views.flatten(0, 1), class_only=True)[:, 0]
             logits = networks.teacher["dino_head"](embeddings).float()
         self.teacher_means.append(torch.cat([logits, embeddings, embeddings.float().square()], 1).mean(0))
         targets = teacher_targets(logits, networks.centre, self.schedule["teacher_temperature"])

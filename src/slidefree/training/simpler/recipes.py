@@ -18,6 +18,7 @@ class SimplerRecipe(LoopSettings, Augmentation):
     lora_rank: int = 0  # 0 trains every weight.
     image_size: int = 224  # Of the global crops, and of the finished encoder's input.
     channel_map: tuple[float, ...] = ()  # Three rows of N weights, row by row. Needed for more than three channels.
+    gamma: float = 1.0  # Of slide-free intensities, in training and ever after.
     shift_tiles: bool = False  # Cut tiles anywhere between their neighbours, which stretches a small dataset.
 
     steps: tuple[int, int, int, int] = (100_000,) * 4  # Ours; the paper gives two days a stage. 0 skips a stage.
@@ -49,7 +50,7 @@ class SimplerRecipe(LoopSettings, Augmentation):
     def __post_init__(self) -> None:
         super().__post_init__()
         positive = ["image_size", "local_size", "batch_size", "clip_norm", "num_prototypes"]
-        positive += ["student_temperature", "contrastive_temperature"]
+        positive += ["student_temperature", "contrastive_temperature", "gamma"]
         check_positive(
             **{name: getattr(self, name) for name in positive}, teacher_temperature=min(self.teacher_temperature)
         )
@@ -59,6 +60,8 @@ class SimplerRecipe(LoopSettings, Augmentation):
             check_share(name.replace("_", "-"), getattr(self, name))
         for name in ("teacher_momentum", "global_area", "local_area", "style_window"):
             check_share(name.replace("_", "-"), max(getattr(self, name)))
+        if self.sim_only and any(self.steps[1:]):
+            raise InputError("--sim-only trains stage 1 alone, as the others need H&E. Give --steps N,0,0,0.")
         if self.decoder_width.bit_count() != 1 or min(self.decoder_width, self.head_size) < 4:
             raise InputError("--decoder-width must be a power of two, and it and --head-size at least 4.")
 

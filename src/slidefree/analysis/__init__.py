@@ -1,0 +1,1 @@
+"""From tile features to answers: slide classes, tissue clusters and similar tiles."""

@@ -1,0 +1,4 @@
+from .configuration_mil import AttentionMilConfig
+from .modeling_mil import AttentionMilModel
+
+__all__ = ["AttentionMilConfig", "AttentionMilModel"]

@@ -1,0 +1,44 @@
+"""Training passes through a stock DINOv2 backbone that skip the work whose result nobody uses."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Dinov2Model
+
+
+def _residual(x: Tensor, branch: Callable[[Tensor], Tensor], drop: float) -> Tensor:
+    """Stochastic depth. The stock layer computes every sample and then zeroes the dropped ones."""
+    count = max(1, round(len(x) * (1 - drop)))
+    if count == len(x):
+        return x + branch(x)
+    kept = torch.randperm(len(x))[:count].to(x.device)
+    return x.index_add(0, kept, branch(x.index_select(0, kept)).to(x.dtype), alpha=len(x) / count)
+
+
+def _block(layer: nn.Module, drop: float, class_only: bool, x: Tensor) -> Tensor:
+    part = layer.get_submodule
+
+    def attend(x: Tensor) -> Tensor:
+        mixed = part("attention")(part("norm1")(x))
+        return part("layer_scale1")(mixed[0] if isinstance(mixed, tuple) else mixed)  # By transformers' version.
+
+    x = _residual(x, attend, drop)
+    return _residual(x[:, :1] if class_only else x, lambda x: part("layer_scale2")(part("mlp")(part("norm2")(x))), drop)
+
+
+def encode(backbone: Dinov2Model, pixel_values: Tensor, *, class_only: bool = False) -> Tensor:
+    """The backbone's (N, 1 + T, D) `last_hidden_state`, or with `class_only` its first token as (N, 1, D)."""
+    x, layers = backbone.embeddings(pixel_values), backbone.encoder.layer
+    for layer in layers:
+        block = partial(
+            _block, layer, backbone.config.drop_path_rate * backbone.training, class_only and layer is layers[-1]
+        )
+        x = (
+            checkpoint(block, x, use_reentrant=False)
+            if backbone.training and layer.gradient_checkpointing
+            else block(x)
+        )
+    return backbone.layernorm(x)
