@@ -36,6 +36,8 @@ _HOMES = {
             "cluster",
             "search",
             "umap",
+            "view",
+            "train_nuclei",
         )
     },
     "workflows.fluorescence": ("reconstruct", "deconvolve", "colorize"),
@@ -46,6 +48,9 @@ _HOMES = {
     "workflows.compare": ("mil_compare",),
     "workflows.ablate": ("ablate_simpler",),
     "analysis.search": ("TileIndex",),
+    "workflows.nuclei": ("nuclei", "evaluate_nuclei"),
+    "workflows.realism": ("evaluate_realism",),
+    "metrics.modules": ("metric_path",),
     "data.tiles": ("TileDataset",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}

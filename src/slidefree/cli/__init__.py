@@ -5,7 +5,7 @@ import sys
 import typer
 
 from slidefree import __version__
-from slidefree.cli import analysis, data, images, models, training
+from slidefree.cli import analysis, data, images, models, nuclei, training
 from slidefree.errors import InputError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (images, models, data, training, analysis):
+for commands in (images, models, data, training, analysis, nuclei):
     app.add_typer(commands.app)
 
 

@@ -21,6 +21,7 @@ from slidefree.cli.options import (
     Slice,
     Split,
     ZStep,
+    given,
     show_rows,
     wrote,
 )
@@ -145,9 +146,7 @@ def search(
 
     Example: slidefree search sim.tif --region 900,400,256,256 --in features/he --model encoder --out matches
     """
-    show_rows(
-        slidefree.search(**{name: value for name, value in locals().items() if name != "as_json"}), as_json=as_json
-    )
+    show_rows(slidefree.search(**given(locals())), as_json=as_json)
 
 
 @app.command()

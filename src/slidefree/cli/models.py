@@ -60,6 +60,7 @@ def stain(
     channels: Channels = None,
     axes: Axes = None,
     precision: Precision = "auto",
+    viewer: Annotated[Path | None, Option(help="X.html, to swipe between the input and the stain.")] = None,
 ) -> None:
     """Stain a slide-free volume as virtual H&E.
 

@@ -26,13 +26,21 @@ Seed = Annotated[int, Option(help="Decides every random draw.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
+def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's arguments, less those that only the command line has."""
+    return {name: value for name, value in arguments.items() if name not in ("as_json", "context")}
+
+
 def show(result: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        typer.echo(json.dumps(result))
+    if as_json:  # JSON has no word for either of these, and readers take 1e999 for infinity.
+        spelled = {"NaN": "null", "Infinity": "1e999"}
+        values = {json.dumps(name): json.dumps(value) for name, value in result.items()}
+        typer.echo("{" + ", ".join(f"{name}: {spelled.get(text, text)}" for name, text in values.items()) + "}")
         return
     width = max(map(len, result))
     for name, value in result.items():
-        typer.echo(f"{name:<{width}}  {'unknown' if value is None else value}")
+        text = "unknown" if value is None else f"{value:.6g}" if isinstance(value, float) else value
+        typer.echo(f"{name:<{width}}  {text}")
 
 
 def show_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = (), *, as_json: bool = False) -> None:

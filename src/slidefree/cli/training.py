@@ -18,6 +18,7 @@ from slidefree.cli.options import (
     Precision,
     Split,
     ZStep,
+    given,
     show,
     show_rows,
     wrote,
@@ -86,8 +87,9 @@ def ablate_simpler(
 
     Example: slidefree ablate simpler slides/sim --data tiles --labels labels.csv --out ablation --recipe quick
     """
-    options = {name: value for name, value in locals().items() if name != "context"}
-    show_rows(slidefree.ablate_simpler(**options, **_settings(context.args)), ("encoder", "auc", "auc_interval"))
+    show_rows(
+        slidefree.ablate_simpler(**given(locals()), **_settings(context.args)), ("encoder", "auc", "auc_interval")
+    )
     wrote(out / "report.html")
 
 

@@ -34,6 +34,7 @@ class PairedTiles:
         self.channels: int = counts.pop()
         settings = self.rows.record["settings"]
         self.tile_size, self.tile_mpp = settings["tile_size"], settings["tile_mpp"]
+        self.slides = np.unique(self.rows.column("slide"), return_inverse=True)[1]
         self._places = list(zip(*(self.rows.column(name) for name in ("slide", "x", "y")), strict=True))
         self._index = {place: i for i, place in enumerate(self._places)}
         self._extents = dict(zip(self.rows.column("slide"), self.rows.column("extent"), strict=True))

@@ -1,7 +1,7 @@
 """Antialiased resampling, streamed. The filter is Pillow's bilinear: a triangle that widens when shrinking."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -89,3 +89,10 @@ def to_dtype(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "iu" and pixels.dtype.kind == "f":
         pixels = np.rint(pixels).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     return pixels.astype(dtype, copy=False)
+
+
+def resize_labels(labels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Each new pixel takes the label at its centre."""
+    for axis, (old, new) in enumerate(zip(labels.shape, shape, strict=True)):
+        labels = labels if old == new else labels.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
+    return labels

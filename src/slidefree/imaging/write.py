@@ -35,11 +35,12 @@ class Grid:
     is_stack: bool = False
     mpp: float | None = None
     z_step: float | None = None
+    labels: bool = False  # Its values are names, which the pyramid must not average.
 
     @classmethod
     def of(cls, image: Image, *, as_rgb: bool = False) -> "Grid":
         """The grid of `image`, for its own kind of pixels or for 8-bit RGB."""
-        grid = cls(**{name: getattr(image, name) for name in cls.__dataclass_fields__})
+        grid = cls(**{name: getattr(image, name) for name in cls.__dataclass_fields__ if name != "labels"})
         return replace(grid, dtype=np.dtype(np.uint8), channel_names=RGB_NAMES, rgb=True) if as_rgb else grid
 
     def level_shapes(self) -> list[tuple[int, int]]:
@@ -122,7 +123,7 @@ def _pyramid_rows(grid: Grid, bands: Iterable[np.ndarray]) -> Iterator[Rows]:
             rows, held[level] = held[level][:count], held[level][count:]
             written[level] += count
             if level + 1 < len(shapes):
-                yield from add(level + 1, _halved(rows))
+                yield from add(level + 1, rows[::2, ::2] if grid.labels else _halved(rows))
             yield level, z, y, rows
 
     for band in bands:

@@ -11,6 +11,7 @@ from slidefree.inference.loading import ModelSource
 from slidefree.inference.stainer import Stainer
 from slidefree.progress import note
 from slidefree.provenance import make_record
+from slidefree.reports.viewer import check_page, write_viewer
 
 
 def stain(
@@ -23,6 +24,7 @@ def stain(
     channels: Channels | None = None,
     axes: str | None = None,
     precision: str = "auto",
+    viewer: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Stain a slide-free image or volume as virtual H&E, on the input's grid.
 
@@ -34,6 +36,7 @@ def stain(
         z_step: Distance between slices in µm, in place of the file's.
         channels: The channel to stain, by index or name.
         axes: What the stored axes are, where the file does not say.
+        viewer: An HTML page to write too, on which to swipe between the input and the stain.
 
     Returns:
         (Z, Y, X, 3) uint8, or (Y, X, 3) for a 2D input. With `out`, its path.
@@ -44,12 +47,18 @@ def stain(
     request = make_record(
         "stain", inputs=image.files, model_sha256=stainer.sha256, precision=stainer.precision, **settings
     )
+    if viewer is not None:
+        check_page(Path(viewer))
+    result: Any = out and Path(out)
     if out is not None and not needs_writing(Path(out), request, image.files):
         note(f"{out}: already done.")
-        return Path(out)
-    view, window = stainer.view(image)
-    bands = stainer.bands(view, image.height, image.width)
-    if out is None:
-        return collect_bands(grid, bands)
-    write_bands(Path(out), grid, bands, request | {"results": {"window": window}})
-    return Path(out)
+    else:
+        view, window = stainer.view(image)
+        bands = stainer.bands(view, image.height, image.width)
+        if out is None:
+            result = collect_bands(grid, bands)
+        else:
+            write_bands(Path(out), grid, bands, request | {"results": {"window": window}})
+    if viewer is not None:
+        write_viewer(Path(viewer), image, open_image(result, axes=None if out else "Z" * image.is_stack + "YXS"))
+    return result

@@ -88,6 +88,14 @@ def _open_path(path: Path, axes: str | None) -> Image:
     return replace(image, files=(path, *image.files))
 
 
+def stated_axes(source: ImageSource, axes: str | None) -> str | None:
+    """The `--axes` that two sides share, unless this one is a colour picture, whose axes are plain."""
+    with suppress(InputError):
+        if axes and open_image(source).rgb:
+            return None
+    return axes
+
+
 def open_plane(
     source: ImageSource,
     mpp: float | None,
@@ -101,10 +109,9 @@ def open_plane(
 
     `mpp` overrides the file's pixel size, and `fill_mpp` stands in for a missing one.
     """
-    with suppress(InputError):
-        if axes and open_image(source).rgb:
-            axes = None
-    image = open_image(open_image(source, mpp=mpp, axes=axes), mpp=fill_mpp, z_step=z_step, override=False)
+    image = open_image(
+        open_image(source, mpp=mpp, axes=stated_axes(source, axes)), mpp=fill_mpp, z_step=z_step, override=False
+    )
     return image.select_slice(z if image.depth > 1 else None)
 
 

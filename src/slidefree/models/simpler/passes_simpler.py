@@ -29,13 +29,19 @@ def _block(layer: nn.Module, drop: float, class_only: bool, x: Tensor) -> Tensor
     return _residual(x[:, :1] if class_only else x, lambda x: part("layer_scale2")(part("mlp")(part("norm2")(x))), drop)
 
 
-def encode(backbone: Dinov2Model, pixel_values: Tensor, *, class_only: bool = False) -> Tensor:
-    """The backbone's (N, 1 + T, D) `last_hidden_state`, or with `class_only` its first token as (N, 1, D)."""
-    x, layers = backbone.embeddings(pixel_values), backbone.encoder.layer
+def stem(backbone: Dinov2Model, pixel_values: Tensor, blocks: int) -> Tensor:
+    """The tokens after the first `blocks` blocks. Where those are frozen, student and teacher share them."""
+    x = backbone.embeddings(pixel_values)
+    for layer in backbone.encoder.layer[:blocks]:
+        x = _block(layer, 0, False, x)
+    return x
+
+
+def crown(backbone: Dinov2Model, x: Tensor, blocks: int, *, class_only: bool = False) -> Tensor:
+    """From a `stem` on: the (N, 1 + T, D) `last_hidden_state`, or with `class_only` its first token as (N, 1, D)."""
+    layers, drop = backbone.encoder.layer[blocks:], backbone.config.drop_path_rate * backbone.training
     for layer in layers:
-        block = partial(
-            _block, layer, backbone.config.drop_path_rate * backbone.training, class_only and layer is layers[-1]
-        )
+        block = partial(_block, layer, drop, class_only and layer is layers[-1])
         x = (
             checkpoint(block, x, use_reentrant=False)
             if backbone.training and layer.gradient_checkpointing

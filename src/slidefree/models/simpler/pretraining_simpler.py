@@ -10,7 +10,7 @@ from transformers import Dinov2Model, Dinov2PreTrainedModel
 from transformers.utils import ModelOutput
 
 from .configuration_simpler import SimplerConfig
-from .passes_simpler import encode
+from .passes_simpler import crown, stem
 
 
 @dataclass
@@ -21,7 +21,8 @@ class SimplerPreTrainingOutput(ModelOutput):
         dino_logits: (V, 2B, K), the global views first.
         domain_logits: (2, 2B, 2), of the global views.
         projections: (2, 2B, P), of the global views.
-        patches: (2, 2B, T, D), the patch tokens of the global views.
+        tokens: (2, 2B, 1 + T, D), the class and patch tokens of the global views.
+        stems: (4B, 1 + T, D), the global views' tokens after the frozen blocks.
         reconstructions: (2B, 3, S, S): the first global view of each tile, drawn from its partner's patch tokens.
     """
 
@@ -29,7 +30,8 @@ class SimplerPreTrainingOutput(ModelOutput):
     domain_logits: Tensor | None = None
     projections: Tensor | None = None
     reconstructions: Tensor | None = None
-    patches: Tensor | None = None
+    tokens: Tensor | None = None
+    stems: Tensor | None = None
 
 
 def reverse_gradient(x: Tensor, strength: float) -> Tensor:
@@ -94,23 +96,33 @@ class SimplerForPreTraining(Dinov2PreTrainedModel):
         return [self.dino_head, self.domain_head, self.contrastive_head, self.decoders]
 
     def forward(
-        self, pixel_values: Tensor, local_values: Tensor | None = None, *, stage: int = 4, reversal: float = 1.0
+        self,
+        pixel_values: Tensor,
+        local_values: Tensor | None = None,
+        *,
+        stage: int = 4,
+        reversal: float = 1.0,
+        frozen: int = 0,
     ) -> SimplerPreTrainingOutput:
         """Run the (2, 2B, 3, S, S) global and (L, 2B, 3, s, s) local views from the processor's `augment`.
 
-        All crops of one size share one pass through the encoder.
+        All crops of one size share one pass through the encoder, whose first `frozen` blocks are never dropped.
         """
-        tokens = encode(self.dinov2, pixel_values.flatten(0, 1)).unflatten(0, pixel_values.shape[:2])
+        stems = stem(self.dinov2, pixel_values.flatten(0, 1), frozen)
+        tokens = crown(self.dinov2, stems, frozen).unflatten(0, pixel_values.shape[:2])
         embeddings = everything = tokens[:, :, 0]
         if local_values is not None and len(local_values):
-            local = encode(self.dinov2, local_values.flatten(0, 1), class_only=True)[:, 0]
+            local = crown(self.dinov2, stem(self.dinov2, local_values.flatten(0, 1), frozen), frozen, class_only=True)[
+                :, 0
+            ]
             everything = torch.cat([embeddings, local.unflatten(0, local_values.shape[:2])])
         return SimplerPreTrainingOutput(
             dino_logits=self.dino_head(everything),
             domain_logits=self.domain_head(reverse_gradient(embeddings, reversal)) if stage >= 2 else None,
             projections=self.contrastive_head(embeddings) if stage >= 3 else None,
             reconstructions=self._cross_decode(tokens[0, :, 1:], pixel_values.shape[-1]) if stage >= 4 else None,
-            patches=tokens[:, :, 1:],
+            tokens=tokens,
+            stems=stems,
         )
 
     def _cross_decode(self, patches: Tensor, size: int) -> Tensor:

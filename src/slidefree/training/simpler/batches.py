@@ -24,12 +24,21 @@ class PairBatches:
         """The rows to draw from. Unpaired ones can join until the losses compare partners."""
         return np.arange(len(self.tiles.rows)) if self.stage <= 2 else self.tiles.paired
 
+    def _order(self, rng: np.random.Generator) -> np.ndarray:
+        """An epoch's rows. With groups, each run of so many comes from one slide, or two where a slide runs out."""
+        order, group = rng.permutation(self.pool), self.recipe.group_size
+        if self.stage < 3 or not group:
+            return order
+        order = order[: len(order) // group * group]
+        slides = rng.permutation(self.tiles.slides.max() + 1)[self.tiles.slides[order]]
+        return rng.permutation(order[np.argsort(slides, kind="stable")].reshape(-1, group)).ravel()
+
     def __call__(self, index: int, rank: int, processes: int) -> tuple[Tensor, Tensor, Tensor]:
         """The H&E tiles, the slide-free tiles and the draws. All is drawn for the whole batch, then shared out."""
         recipe, pool = self.recipe, self.pool
         size = recipe.batch_size * processes
         epoch, position = divmod(index, len(pool) // size)
-        chosen = np.random.default_rng([recipe.seed, self.stage, 0, epoch]).permutation(pool)[position * size :][:size]
+        chosen = self._order(np.random.default_rng([recipe.seed, self.stage, 0, epoch]))[position * size :][:size]
         rng, mine = np.random.default_rng([recipe.seed, self.stage, 1, index]), slice(rank, None, processes)
         draws = torch.from_numpy(rng.random((size, *recipe.draws_shape), np.float32)[mine])
         # One shift for the whole batch, so that its tiles do not come to overlap and be each other's negatives.

@@ -51,3 +51,9 @@ def standardized(embeddings: Tensor) -> Tensor:
     Contrasting raw embeddings collapses them: across a wide modality gap, making all alike lowers Eq. 3 fastest.
     """
     return F.batch_norm(embeddings.float().flatten(0, -2), None, None, training=True, eps=1e-8).view(embeddings.shape)
+
+
+def drift_loss(tokens: Tensor, originals: Tensor, variance: Tensor) -> Tensor:
+    """Ours: the squared error of (..., 1 + T, D) tokens, as a share of the (2,) variance of class and patch tokens."""
+    errors = (tokens.float() - originals).square()
+    return errors[..., 0, :].mean() / variance[0] + errors[..., 1:, :].mean() / variance[1]

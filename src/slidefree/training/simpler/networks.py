@@ -20,6 +20,7 @@ from slidefree.training.lora import add_lora, merged
 from slidefree.training.simpler.recipes import SimplerRecipe
 
 COMPANION = "training.safetensors"  # The heads, which inference does not load.
+KEPT_GAIN = 0.25  # So that a cosine is mostly about what both modalities show.
 
 
 def _processor(start: SimplerImageProcessor, recipe: SimplerRecipe, channels: int) -> SimplerImageProcessor:
@@ -77,6 +78,13 @@ class Networks(nn.Module):
             self._load_companion(start.name_or_path)
         if recipe.lora_rank:
             add_lora(self.student.dinov2, recipe.lora_rank)
+        self.frozen = int(recipe.frozen_share * self.student.config.num_hidden_layers)
+        if self.frozen:
+            for part in (self.student.dinov2.embeddings, *self.student.dinov2.encoder.layer[: self.frozen]):
+                part.requires_grad_(False)
+        self.aligned = self.student.config.hidden_size - round(recipe.kept_share * self.student.config.hidden_size)
+        # In a list, which keeps it out of the checkpoints.
+        self.original = [start.base_model] if start is not None and recipe.kept_share else []
         if hasattr(self.student.dinov2.embeddings, "mask_token"):  # Nothing is masked, so it gets no gradient.
             self.student.dinov2.embeddings.mask_token.requires_grad_(False)
         parts = {"dinov2": self.student.dinov2, "dino_head": self.student.dino_head}
@@ -113,6 +121,7 @@ class Networks(nn.Module):
         if not model.config.projection_size:  # The loss saw standardised embeddings, so the last norm takes that over.
             norm, (mean, square) = model.dinov2.layernorm, self.moments
             gain = (square - mean.square()).clamp(min=1e-8).rsqrt()
+            gain[self.aligned :] *= KEPT_GAIN
             norm.weight.mul_(gain)
             norm.bias.sub_(mean).mul_(gain)
         return model.eval()

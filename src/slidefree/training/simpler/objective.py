@@ -9,24 +9,22 @@ from torch import Tensor, nn
 
 from slidefree.data.paired_tiles import PairedTiles
 from slidefree.inference.precision import autocast, resolve_precision
-from slidefree.models.simpler.passes_simpler import encode
-from slidefree.training.distributed import gather_with_gradient, mean_over_processes
+from slidefree.models.simpler.passes_simpler import crown, stem
+from slidefree.training.distributed import mean_over_processes
 from slidefree.training.loop import Figures, Objective, Phase
 from slidefree.training.schedules import cosine, linear, warm_cosine
+from slidefree.training.simpler.alignment import alignment_terms, keeping_terms
 from slidefree.training.simpler.batches import PairBatches
 from slidefree.training.simpler.losses import (
     dino_loss,
     domain_loss,
-    nt_xent_loss,
     reconstruction_loss,
-    standardized,
     teacher_targets,
 )
 from slidefree.training.simpler.networks import Networks
 from slidefree.training.simpler.recipes import SimplerRecipe
 
 TEMPERATURE_WARMUP, FROZEN_PROTOTYPES = 0.3, 0.01  # Shares of stage 1, as in DINOv2.
-MAX_PATCHES = 48  # Per crop, in the patch-wise contrastive term.
 
 
 class SimplerStage(Objective):
@@ -45,6 +43,7 @@ class SimplerStage(Objective):
                 groups.setdefault((1.0 if pretrained else recipe.head_lr_scale, decays), []).append(parameter)
         self.optimizer = torch.optim.AdamW(
             [{"params": members, "lr_scale": scale, "decays": decays} for (scale, decays), members in groups.items()],
+            betas=(0.9, recipe.beta2),
             fused=True,
         )
         self.phases = [Phase("train", student, self.optimizer, self.losses, recipe.clip_norm)]
@@ -78,38 +77,39 @@ class SimplerStage(Objective):
         recipe, networks, device = self.recipe, self.networks, self.networks.centre.device
         he, sim, draws = (part.to(device, non_blocking=True) for part in batch)
         views = networks.processor.augment(he, sim, networks.augmentation, draws)
+        frozen, reversal = networks.frozen, self.schedule["reversal"]
+        output = student(views.global_views, views.local_views, stage=self.stage, reversal=reversal, frozen=frozen)
+
+        def unlearning(backbone: nn.Module, side: slice, class_only: bool) -> Tensor:
+            """Another copy of the encoder on some of each global view's tiles."""
+            shared = output.stems.unflatten(0, (2, -1))[:, side].flatten(0, 1)
+            tokens = shared if frozen else stem(backbone, views.global_views[:, side].flatten(0, 1), 0)
+            return crown(backbone, tokens, frozen, class_only=class_only).float()
+
         with torch.no_grad(), autocast(resolve_precision(recipe.precision, device), device):
-            embeddings = encode(networks.teacher["dinov2"], views.global_views.flatten(0, 1), class_only=True)[:, 0]
+            embeddings = unlearning(networks.teacher["dinov2"], slice(None), True)[:, 0]
             logits = networks.teacher["dino_head"](embeddings).float()
-        self.teacher_means.append(torch.cat([logits, embeddings, embeddings.float().square()], 1).mean(0))
+            keeping = networks.original if self.stage >= 3 else []
+            originals = [unlearning(start.to(device), slice(len(he)), False) for start in keeping]
+        self.teacher_means.append(torch.cat([logits, embeddings, embeddings.square()], 1).mean(0))
         targets = teacher_targets(logits, networks.centre, self.schedule["teacher_temperature"])
-        output = student(views.global_views, views.local_views, stage=self.stage, reversal=self.schedule["reversal"])
 
         terms = {
             "dino": dino_loss(output.dino_logits, targets.unflatten(0, (2, -1)), temperature=recipe.student_temperature)
         }
-        weights = {"dino": recipe.dino_weight[self.stage - 1]}
         if self.stage >= 2:
-            terms["domain"], weights["domain"] = domain_loss(output.domain_logits), recipe.domain_weight
+            terms["domain"] = domain_loss(output.domain_logits)
         if self.stage >= 3:
-            terms["contrastive"] = self._contrast(output.projections[:, :, None], raw=not recipe.projection_size)
-            weights["contrastive"] = recipe.contrastive_weight
-            if recipe.patch_weight:
-                terms["patches"], weights["patches"] = self._contrast(output.patches, raw=True), recipe.patch_weight
+            terms |= alignment_terms(output, recipe, networks.aligned)
+        for tokens in originals:
+            terms |= keeping_terms(output.tokens, tokens.unflatten(0, (2, -1)), networks.aligned)
         if self.stage >= 4:
             terms["reconstruction"] = reconstruction_loss(output.reconstructions, views.targets)
-            weights["reconstruction"] = recipe.reconstruction_weight
+        weights = {name: getattr(recipe, f"{name}_weight") for name in terms} | {
+            "dino": recipe.dino_weight[self.stage - 1]
+        }
         total = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
         return terms | {"loss": total} | _health(embeddings, targets)
-
-    def _contrast(self, tokens: Tensor, *, raw: bool) -> Tensor:
-        """NT-Xent between the same one of (views, 2B, T, D) tokens in both modalities, over all processes' pairs."""
-        if tokens.shape[2] > MAX_PATCHES:  # The loss's cost grows with the square of their number.
-            tokens = tokens[:, :, torch.linspace(0, tokens.shape[2] - 1, MAX_PATCHES).long()]
-        gathered = gather_with_gradient(tokens.unflatten(1, (2, -1)).permute(2, 3, 0, 1, 4)).flatten(0, 1)
-        views = (standardized(gathered) if raw else gathered).unbind(1)  # Each (B T, modality, D).
-        temperature = self.recipe.contrastive_temperature
-        return torch.stack([nt_xent_loss(*view.unbind(1), temperature=temperature) for view in views]).mean()
 
     @torch.no_grad()
     def after_step(self, step: int, figures: Figures) -> str | None:

@@ -16,6 +16,8 @@ class SimplerRecipe(LoopSettings, Augmentation):
 
     init: str | None = None  # A DINOv2-type model to start from. None is a random ViT-L/16, the paper's size.
     lora_rank: int = 0  # 0 trains every weight.
+    frozen_share: float = 0.0  # Of the blocks, from the input on, that stay as they start.
+    kept_share: float = 0.0  # Of the features. On H&E they are held to the start's, and only the others are aligned.
     image_size: int = 224  # Of the global crops, and of the finished encoder's input.
     channel_map: tuple[float, ...] = ()  # Three rows of N weights, row by row. Needed for more than three channels.
     gamma: float = 1.0  # Of slide-free intensities, in training and ever after.
@@ -23,11 +25,13 @@ class SimplerRecipe(LoopSettings, Augmentation):
 
     steps: tuple[int, int, int, int] = (100_000,) * 4  # Ours; the paper gives two days a stage. 0 skips a stage.
     batch_size: int = 24  # Pairs per process. The paper's.
+    slide_group: int = 0  # From stage 3, contrast only within groups of so many pairs from one slide.
     peak_lr: PerStage = (1e-4,) * 4  # The paper's, with AdamW.
     final_lr: float = 1e-6
     head_lr_scale: float = 1.0
     warmup: float = 0.1  # Share of each stage.
     weight_decay: tuple[float, float] = (0.04, 0.4)  # From the first step of the curriculum to its last.
+    beta2: float = 0.999  # AdamW's.
     clip_norm: float = 3.0
     drop_path: float = 0.3
 
@@ -36,6 +40,9 @@ class SimplerRecipe(LoopSettings, Augmentation):
     contrastive_weight: float = 1.0
     reconstruction_weight: float = 1.0
     patch_weight: float = 0.0  # Ours: Eq. 3 on the patch tokens too, which teaches far more per tile.
+    slide_weight: float = 3.0  # Ours, with `slide_group`: against what tells slides and modalities apart.
+    keep_weight: float = 12.0  # Ours, with `kept_share`.
+    transfer_weight: float = 1.0  # Ours, with `kept_share`: slide-free tiles learn their partner's kept features.
 
     num_prototypes: int = 65_536
     head_size: int = 2048
@@ -56,14 +63,23 @@ class SimplerRecipe(LoopSettings, Augmentation):
         )
         check_positive(peak_lr=min(self.peak_lr))
         check_positive(steps=sum(self.steps), global_area=min(self.global_area), local_area=min(self.local_area))
-        for name in ("warmup", "drop_path", "centre_momentum", "jitter"):
+        for name in ("warmup", "drop_path", "centre_momentum", "jitter", "beta2", "frozen_share", "kept_share"):
             check_share(name.replace("_", "-"), getattr(self, name))
         for name in ("teacher_momentum", "global_area", "local_area", "style_window"):
             check_share(name.replace("_", "-"), max(getattr(self, name)))
+        if (self.frozen_share or self.kept_share) and self.init is None:
+            raise InputError("--frozen-share and --kept-share preserve a pretrained model. Give one with --init.")
+        if max(self.frozen_share, self.kept_share) > 0.9:
+            raise InputError("--frozen-share and --kept-share must leave something to train. Give 0.9 or less.")
         if self.sim_only and any(self.steps[1:]):
             raise InputError("--sim-only trains stage 1 alone, as the others need H&E. Give --steps N,0,0,0.")
         if self.decoder_width.bit_count() != 1 or min(self.decoder_width, self.head_size) < 4:
             raise InputError("--decoder-width must be a power of two, and it and --head-size at least 4.")
+
+    @property
+    def group_size(self) -> int:
+        """`slide_group`, lowered until it divides the batch."""
+        return max((n for n in range(2, self.slide_group + 1) if self.batch_size % n == 0), default=0)
 
 
 _PAPER = SimplerRecipe()
@@ -72,7 +88,11 @@ RECIPES = {
     "finetune": replace(
         _PAPER,
         init="owkin/phikon-v2",
+        frozen_share=0.25,
+        kept_share=0.5,
+        gamma=0.5,
         shift_tiles=True,
+        slide_group=12,
         steps=(400, 400, 2400, 800),
         peak_lr=(1e-5, 1e-5, 3e-5, 2e-5),
         head_lr_scale=10.0,
@@ -88,19 +108,26 @@ RECIPES = {
     "quick": replace(
         _PAPER,
         init="facebook/dinov2-small",
+        frozen_share=0.25,
+        kept_share=0.5,
         image_size=70,
+        gamma=0.5,
         shift_tiles=True,
-        global_area=(0.7, 1.0),
+        global_area=(0.85, 1.0),
         local_crops=0,
         local_size=42,
         style_window=(0.0, 0.0),
-        jitter=0.5,
-        blur_sigma=0.7,
-        steps=(10, 10, 300, 60),
+        jitter=0.4,
+        blur_sigma=0.0,
+        noise=0.01,
+        steps=(5, 5, 600, 40),
         # A few steps of DINO at the full rate, through a head that is still random, wreck a pretrained encoder.
-        peak_lr=(2e-6, 2e-6, 7e-5, 1.5e-5),
+        peak_lr=(2e-6, 2e-6, 1e-4, 5e-6),
         batch_size=16,
+        slide_group=8,
         head_lr_scale=2.0,
+        warmup=0.05,
+        beta2=0.95,
         weight_decay=(0.04, 0.04),
         drop_path=0.0,
         dino_weight=(1.0, 1.0, 0.05, 0.05),
@@ -109,10 +136,12 @@ RECIPES = {
         teacher_temperature=(0.04, 0.04),
         teacher_momentum=(0.9, 0.97),
         projection_size=0,
+        contrastive_weight=2.0,
+        contrastive_temperature=0.12,
         patch_weight=3.0,
         centre_momentum=0.5,
         decoder_width=64,
         checkpoint_every=50,
-        validate_every=100,
+        validate_every=200,
     ),
 }
