@@ -108,3 +108,7 @@ def save_bag(path, features, *, encoder="uni_v1", extent=512):
 def read_csv(path):
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def as_options(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import slidefree
-from slidefree.workflows.ablate import _equal_time_steps
+from slidefree.workflows.ablate_simpler import _equal_time_steps
 from tests.support import read_csv, save_bag, tiny_encoder
 
 

@@ -28,3 +28,23 @@ def tiny(encoder):
     }
     loop = {"steps": 3, "batch_size": 4, "checkpoint_every": 1, "log_every": 1, "precision": "fp32"}
     return {"recipe": "paper", "init": str(encoder), "peak_lr": 1e-3, "teacher_momentum": 0.8, **sizes, **loop}
+
+
+@pytest.fixture(scope="session")
+def volumes(tmp_path_factory, simulated):
+    """Small overlapping tiles, with the true nuclei in place of fluorescence."""
+    parts = {
+        "volumes": "volumes/bit",
+        "he": "volumes/he",
+        "fluorescence": "truth/nuclei",
+        "splits": "volumes/splits.csv",
+    }
+    given = {name: simulated / part for name, part in parts.items()}
+    return slidefree.dataset_histobit3d(out=tmp_path_factory.mktemp("volumes"), tile_size=40, **given)
+
+
+@pytest.fixture(scope="session")
+def tiny_stain():
+    sizes = {"width": 3, "layers": 1, "tile_size": 32, "mask_size": 8, "sampling_steps": 2, "validation_tiles": 4}
+    loop = {"steps": 3, "batch_size": 2, "checkpoint_every": 1, "log_every": 1, "precision": "fp32"}
+    return sizes | loop | {"validation_features": "none"}

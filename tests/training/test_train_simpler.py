@@ -20,7 +20,7 @@ from slidefree.data.paired_tiles import PairedTiles
 from slidefree.training.checkpoints import checkpoint_record
 from slidefree.training.lora import add_lora, merged
 from slidefree.training.simpler.objective import SimplerStage
-from tests.support import tiny_encoder
+from tests.support import as_options, tiny_encoder
 
 SCRIPTS = Path(__file__).parents[2] / "training_scripts"
 
@@ -31,10 +31,6 @@ def weights(folder):
 
 def log(folder):
     return [json.loads(line) | {"seconds": None} for line in (folder / "log.jsonl").read_text().splitlines()]
-
-
-def options(settings):
-    return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +100,7 @@ def dying(tensors, path, metadata, save=checkpoints.save_file):
 checkpoints.save_file = dying
 main()
 """
-    command = [sys.executable, "-c", code, "train", "simpler", "--data", tiles, "--out", tmp_path, *options(tiny)]
+    command = [sys.executable, "-c", code, "train", "simpler", "--data", tiles, "--out", tmp_path, *as_options(tiny)]
     assert subprocess.run(command, capture_output=True).returncode == -9
 
     slidefree.train_simpler(data=tiles, out=tmp_path, **tiny)
@@ -113,7 +109,7 @@ main()
 
 
 def test_the_four_scripts_in_turn_equal_the_one_command(tmp_path, tiles, tiny, trained, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["script", "--data", str(tiles), "--out", str(tmp_path), *options(tiny)])
+    monkeypatch.setattr(sys, "argv", ["script", "--data", str(tiles), "--out", str(tmp_path), *as_options(tiny)])
     for script in sorted(SCRIPTS.glob("simpler_stage*.py")):
         with pytest.raises(SystemExit, match="0"):
             runpy.run_path(str(script), run_name="__main__")

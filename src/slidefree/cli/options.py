@@ -52,7 +52,7 @@ def show_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = (), *,
     if as_json:
         typer.echo(json.dumps({"rows": rows}))
         return
-    lines = [header := list(columns or rows[0]), *([text(row[name]) for name in header] for row in rows)]
+    lines = [header := list(columns or rows[0]), *([text(row.get(name, "")) for name in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -70,6 +70,41 @@ def train_simpler(
     )
 
 
+@train.command("stainer", context_settings=WITH_RECIPE_FIELDS)
+def train_stainer(
+    context: typer.Context,
+    data: Data,
+    out: OutFolder,
+    recipe: Annotated[str, Option(help="paper, finetune, quick, a baseline such as cyclegan, or a file.")] = "finetune",
+    init: Init = None,
+    stages: Annotated[str, Option(help="Which stages to run.")] = "pretrain,translate",
+) -> None:
+    """Train a stainer on phase volumes and unpaired H&E. Any field of the recipe can follow, such as --lr 1e-4.
+
+    Example: slidefree train stainer --data volumes --out stainer --recipe quick
+    """
+    wrote(slidefree.train_stainer(**given(locals()), **_settings(context.args)))
+
+
+@ablate.command("stainer", context_settings=WITH_RECIPE_FIELDS)
+def ablate_stainer(
+    context: typer.Context,
+    data: Data,
+    out: OutFolder,
+    recipe: Recipe = "finetune",
+    minutes: Annotated[float | None, Option(help="Of training for each. [default: the full method's]")] = None,
+    features: Annotated[str | None, Option(help="For realism. [default: inception, or else dinov2]")] = None,
+    segmenter: Annotated[str | None, Option(help="[default: cellpose, or else classical]")] = None,
+    tiles: Annotated[int, Option(help="Crops of each domain, for realism.")] = 1000,
+) -> None:
+    """Train the stainer, its two ablations and three baselines for the same time, and score them.
+
+    Example: slidefree ablate stainer --data volumes --out table --recipe quick --minutes 10
+    """
+    show_rows(slidefree.ablate_stainer(**given(locals()), **_settings(context.args)))
+    wrote(out / "report.html")
+
+
 @ablate.command("simpler", context_settings=WITH_RECIPE_FIELDS)
 def ablate_simpler(
     context: typer.Context,

@@ -56,7 +56,8 @@ class TileDataset(Sequence[dict[str, Any]]):
                         writer.write_table(file.read_row_group(group))
 
         with reading(folder):
-            entry = cached("tiles", fingerprint(files), copy, keep=6)
+            self.key = fingerprint(files)
+            entry = cached("tiles", self.key, copy, keep=6)
         self._table = arrow.ipc.open_file(arrow.memory_map(str(entry / "tiles.arrow"))).read_all()
         self._images = [name for name in self._table.column_names if f"{name}_dtype" in self._table.column_names]
         self._columns = {name: self._table[name] for name in self._table.column_names}

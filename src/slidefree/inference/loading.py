@@ -14,12 +14,13 @@ import transformers
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from slidefree.errors import InputError
-from slidefree.models import AttentionMilConfig, BitStainerConfig, BitStainerImageProcessor, SimplerImageProcessor
+from slidefree.models import STAINERS, AttentionMilConfig, BitStainerImageProcessor, SimplerImageProcessor
 from slidefree.parallel import map_ahead
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 ENCODER, STAINER, CLASSIFIER = "an image encoder", "a stainer", "a slide classifier"
-KINDS = {BitStainerConfig.model_type: STAINER, AttentionMilConfig.model_type: CLASSIFIER}
+KINDS = {config.model_type: STAINER for config in STAINERS} | {AttentionMilConfig.model_type: CLASSIFIER}
+COMPANION = "training.safetensors"  # In a model folder: what only further training needs.
 
 
 def default_device() -> torch.device:

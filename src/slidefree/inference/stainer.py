@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slidefree.errors import InputError
 from slidefree.imaging import Image
 from slidefree.imaging.resample import full_weights, resample_bands, to_dtype
 from slidefree.imaging.tiling import BlendAxis, blend_axis
@@ -16,6 +17,7 @@ from slidefree.inference.loading import STAINER, ModelSource, load_model, load_s
 from slidefree.inference.precision import autocast, check_finite, resolve_precision
 from slidefree.inference.quantize import with_integer_convolutions
 from slidefree.inference.stain_input import stainer_view
+from slidefree.models import BitStainerConfig, BitStainerImageProcessor
 from slidefree.parallel import map_ahead
 from slidefree.progress import progress
 
@@ -41,17 +43,29 @@ class _Images(nn.Module):
 class Stainer:
     """A stainer with its preprocessing, ready to run."""
 
-    def __init__(self, source: ModelSource, *, precision: str = "auto") -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        *,
+        precision: str = "auto",
+        processor: BitStainerImageProcessor | None = None,
+        export: bool = True,
+    ) -> None:
         model = load_model(source, STAINER)
         self.config, self.device, self.module = model.config, model.device, _Images(model)
-        self.processor = load_stainer_processor(model)
+        self.processor = processor or load_stainer_processor(model)
+        self.export = export and not hasattr(self.config, "sampling_steps")  # A sampler's loop is no graph.
         self.sha256 = model_sha256(model, self.processor)
         self.precision = resolve_precision(precision, self.device)
+        if self.precision == "int8" and not isinstance(self.config, BitStainerConfig):
+            raise InputError(f"{model.name_or_path}: is a baseline, which has no int8 form. Leave --precision out.")
 
     def view(self, image: Image) -> tuple[Image, list[float] | None]:
         return stainer_view(image, self.processor, self.config.mpp, self.device)
 
-    def bands(self, view: Image, height: int, width: int) -> Iterator[np.ndarray]:
+    def bands(
+        self, view: Image, height: int, width: int, *, description: str | None = "Staining"
+    ) -> Iterator[np.ndarray]:
         """Stain a `view` onto a grid of `height` by `width`: (h, X, 3) uint8 bands that run down each slice."""
         down, across = (blend_axis(length, self.config.tile_size) for length in (view.height, view.width))
         count = view.depth * len(down.starts) * len(across.starts)
@@ -59,7 +73,7 @@ class Stainer:
         places = ((z, y) for z in range(view.depth) for y in down.starts)
         inputs = map_ahead(lambda place: view.read(place[1], 0, down.size, view.width, z=place[0]), places, workers=2)
         weights = full_weights(view.height, height), full_weights(view.width, width)
-        with progress("Staining", count, "tile") as advance:
+        with progress(description, count, "tile") as advance:
             for _ in range(view.depth):
                 rows = (self._tile_row(network, band, across, advance) for band in islice(inputs, len(down.starts)))
                 blended = self._blend_down(rows, down, view.source)
@@ -81,7 +95,7 @@ class Stainer:
             return graphs.compile_graph(module, shape, bf16=False, weights_key=key)
         pays = count * tile[0] * tile[1] * self.config.widths[0] ** 2 >= GRAPH_MIN_WORK
         native = self.precision in ("fp32", resolve_precision("auto", self.device))
-        if self.device.type == "cpu" and pays and native and graphs.available():
+        if self.device.type == "cpu" and self.export and pays and native and graphs.available():
             return graphs.compile_graph(self.module, shape, bf16=self.precision == "bf16", weights_key=self.sha256)
         return self._eager
 

@@ -7,15 +7,15 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from slidefree.models.mil import AttentionMilConfig, AttentionMilModel
 from slidefree.models.simpler import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
-from slidefree.models.stainer import BitStainerConfig, BitStainerImageProcessor, BitStainerModel
+from slidefree.models.stainer import STAINERS, BitStainerConfig, BitStainerImageProcessor, BitStainerModel
 
-AutoConfig.register(AttentionMilConfig.model_type, AttentionMilConfig)
-AutoModel.register(AttentionMilConfig, AttentionMilModel)
-AutoConfig.register(BitStainerConfig.model_type, BitStainerConfig)
-AutoModel.register(BitStainerConfig, BitStainerModel)
-AutoImageProcessor.register(
-    BitStainerConfig, image_processor_classes=dict.fromkeys(("pil", "torchvision"), BitStainerImageProcessor)
-)
+for _config, _model in (STAINERS | {AttentionMilConfig: AttentionMilModel}).items():
+    AutoConfig.register(_config.model_type, _config)
+    AutoModel.register(_config, _model)
+for _config in STAINERS:
+    AutoImageProcessor.register(
+        _config, image_processor_classes=dict.fromkeys(("pil", "torchvision"), BitStainerImageProcessor)
+    )
 
 __all__ = [
     "AttentionMilConfig",

@@ -3,9 +3,10 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ class Phase:
     module: nn.Module
     optimizer: torch.optim.Optimizer
     # From the module as prepared for distribution, and a batch: scalars to log, of which `loss` is minimised.
-    losses: Callable[[nn.Module, Any], dict[str, Tensor]]
+    # Each part is back-propagated before the next is computed, and must reach every parameter.
+    parts: Sequence[Callable[[nn.Module, Any], dict[str, Tensor]]]
     clip_norm: float = math.inf
 
 
@@ -116,9 +118,9 @@ class Run:
                 began = time.perf_counter()
                 seed = np.random.SeedSequence([settings.seed, first_step + step, accelerator.process_index])
                 torch.manual_seed(int(seed.generate_state(1)[0]))
-                figures, parts = objective.before_step(step), [next(batches) for _ in range(settings.accumulation)]
+                figures, drawn = objective.before_step(step), [next(batches) for _ in range(settings.accumulation)]
                 for phase, (module, optimizer) in zip(objective.phases, prepared, strict=True):
-                    figures |= self._optimise(phase, module, optimizer, parts, f"{objective.name}, step {step + 1}")
+                    figures |= self._optimise(phase, module, optimizer, drawn, f"{objective.name}, step {step + 1}")
                 sign = objective.after_step(step, figures)
                 figures["seconds"] = time.perf_counter() - began
                 collapsed = collapsed + 1 if sign else 0
@@ -144,16 +146,17 @@ class Run:
             accelerator.unwrap_model(module, keep_fp32_wrapper=False)
         accelerator.free_memory()
 
-    def _optimise(self, phase: Phase, module: nn.Module, optimizer: Any, parts: list[Any], where: str) -> Figures:
+    def _optimise(self, phase: Phase, module: nn.Module, optimizer: Any, batches: list[Any], where: str) -> Figures:
         accelerator = self.accelerator
-        sums: list[Tensor] = []
-        for part in parts:
-            with nullcontext() if len(sums) + 1 == len(parts) else accelerator.no_sync(module):
-                losses = phase.losses(module, part)
-                accelerator.backward(losses["loss"] / len(parts))
-            sums.append(torch.stack([value.detach().float() for value in losses.values()]))
+        sums: dict[str, Tensor] = {}
+        turns = list(product(batches, phase.parts))
+        for turn, (batch, part) in enumerate(turns, 1):
+            with nullcontext() if turn == len(turns) else accelerator.no_sync(module):
+                losses = part(module, batch)
+                accelerator.backward(losses["loss"] / len(batches))
+            sums |= {name: sums.get(name, 0) + value.detach().float() / len(batches) for name, value in losses.items()}
         # Averaged over the processes, so that all of them see the same figures and stop together.
-        figures = dict(zip(losses, accelerator.reduce(torch.stack(sums).mean(0), "mean").tolist(), strict=True))
+        figures = dict(zip(sums, accelerator.reduce(torch.stack(list(sums.values())), "mean").tolist(), strict=True))
         accelerator.unscale_gradients(optimizer)
         norm = float(torch.nn.utils.clip_grad_norm_(phase.module.parameters(), phase.clip_norm))
         # In fp16 an overflowing gradient is routine: the scaler skips that step.
@@ -167,7 +170,7 @@ class Run:
     def _failure(self, where: str, cause: str) -> TrainingError:
         return TrainingError(
             f"{self.folder}: training stopped at {where}, because {cause}. The last good checkpoint, if one was "
-            "reached, is kept there. Train into a new --out with a lower --peak-lr or, in fp16, with --precision fp32."
+            "reached, is kept there. Train into a new --out at a lower rate or, in fp16, with --precision fp32."
         )
 
 

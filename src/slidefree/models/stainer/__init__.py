@@ -1,7 +1,20 @@
-"""The BIT stainer: label-free phase images to virtual H&E."""
+"""The BIT stainer, which turns label-free phase images into virtual H&E, and its baselines."""
 
+from typing import Any
+
+from .configuration_baselines import CycleDiffusionConfig, CycleGanConfig, StableConfig
 from .configuration_bit_stainer import BitStainerConfig
 from .image_processing_bit_stainer import BitStainerImageProcessor
 from .modeling_bit_stainer import BitStainerModel
+from .modeling_cyclediffusion import CycleDiffusionStainerModel
+from .modeling_cyclegan import CycleGanStainerModel
+from .modeling_stable import StableStainerModel
 
-__all__ = ["BitStainerConfig", "BitStainerImageProcessor", "BitStainerModel"]
+STAINERS: dict[Any, Any] = {
+    BitStainerConfig: BitStainerModel,
+    CycleGanConfig: CycleGanStainerModel,
+    StableConfig: StableStainerModel,
+    CycleDiffusionConfig: CycleDiffusionStainerModel,
+}
+
+__all__ = ["STAINERS", "BitStainerConfig", "BitStainerImageProcessor", "BitStainerModel"]

@@ -27,6 +27,12 @@ class BitStainerOutput(ModelOutput):
     hidden_states: tuple[Tensor, ...] | None = None
 
 
+def padded(images: Tensor, multiple: int) -> Tensor:
+    """With the last row and column repeated until both sides divide by `multiple`."""
+    below, right = (-side % multiple for side in images.shape[-2:])
+    return F.pad(images, (0, right, 0, below), mode="replicate") if right or below else images
+
+
 def adain(style: Tensor, prototype: Tensor, eps: float = 1e-6) -> Tensor:
     """Give each (N, D) style vector the mean and population standard deviation of the (D,) prototype (Eq. 3)."""
     centred, target = style - style.mean(-1, keepdim=True), prototype - prototype.mean()
@@ -89,10 +95,7 @@ class BitStainerModel(PreTrainedModel):
     ) -> BitStainerOutput:
         """Stain (N, 3, H, W) images in [0, 1], of any size. `fuse_style` is for real phase images only."""
         height, width = pixel_values.shape[-2:]
-        x = pixel_values.to(self.stem.weight.dtype)
-        right, below = -width % self.config.size_multiple, -height % self.config.size_multiple
-        if right or below:
-            x = F.pad(x, (0, right, 0, below), mode="replicate")
+        x = padded(pixel_values.to(self.stem.weight.dtype), self.config.size_multiple)
         x = activate(self.stem(x.contiguous(memory_format=torch.channels_last)))
         skips = []
         for level in self.encoder:

@@ -12,14 +12,20 @@ from torch import Tensor, nn
 
 from slidefree.data.paired_tiles import PairedTiles
 from slidefree.errors import InputError, reading
-from slidefree.inference.loading import ENCODER, load_encoder_processor, load_model, model_sha256, quiet_transformers
+from slidefree.inference.loading import (
+    COMPANION,
+    ENCODER,
+    load_encoder_processor,
+    load_model,
+    model_sha256,
+    quiet_transformers,
+)
 from slidefree.intensity import channel_matrix
 from slidefree.models import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
 from slidefree.progress import note
 from slidefree.training.lora import add_lora, merged
 from slidefree.training.simpler.recipes import SimplerRecipe
 
-COMPANION = "training.safetensors"  # The heads, which inference does not load.
 KEPT_GAIN = 0.25  # So that a cosine is mostly about what both modalities show.
 
 

@@ -46,7 +46,7 @@ class SimplerStage(Objective):
             betas=(0.9, recipe.beta2),
             fused=True,
         )
-        self.phases = [Phase("train", student, self.optimizer, self.losses, recipe.clip_norm)]
+        self.phases = [Phase("train", student, self.optimizer, [self.losses], recipe.clip_norm)]
         self.teacher_means: list[Tensor] = []
         self.schedule: Figures = {}
 

@@ -19,7 +19,7 @@ from slidefree.training.simpler.recipes import RECIPES, STAGES
 from slidefree.workflows.batch import name_inputs
 from slidefree.workflows.compare import RESULTS, Arm, compare_arms
 from slidefree.workflows.slide_features import embedded_cohort
-from slidefree.workflows.train import train_simpler
+from slidefree.workflows.train_simpler import train_simpler
 
 STAGE_NAMES = "Joint DINO", "With the domain loss", "With the contrastive loss", "With reconstruction"
 

@@ -1,4 +1,4 @@
-"""`slidefree train`."""
+"""`slidefree train simpler`."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from slidefree.errors import InputError, check_choice
 from slidefree.inference.encoder import Encoder
 from slidefree.inference.pairs import scaled_tiles
 from slidefree.metrics.alignment import alignment_scores, partner_ranks
-from slidefree.outputs import check_folder, check_not_input, check_replaceable, folder_is_current, staged_folder
+from slidefree.outputs import folder_is_current, staged_folder
 from slidefree.progress import note
 from slidefree.provenance import Record, make_record
 from slidefree.reports.pictures import save_picture, tile_sheet
@@ -25,9 +25,9 @@ from slidefree.training.simpler.networks import Networks
 from slidefree.training.simpler.objective import SimplerStage
 from slidefree.training.simpler.recipes import RECIPES, STAGES, SimplerRecipe
 from slidefree.workflows.evaluate import embed_pairs
+from slidefree.workflows.runs import check_run_folder
 
 VALIDATION_PAIRS, PICTURED_PAIRS = 1024, 12
-MODEL_FILES = "config.json", "model.safetensors", "preprocessor_config.json", "training.safetensors"
 
 
 def train_simpler(
@@ -55,9 +55,7 @@ def train_simpler(
     for stage in wanted:
         check_choice("stages", stage, tuple(map(str, STAGES)))
     folder, source = Path(out), Path(data)
-    check_not_input(folder, [source, *([Path(settings.init)] if settings.init else [])])
-    check_folder(folder, MODEL_FILES)
-    check_replaceable(folder / "log.jsonl", ours=(folder / "checkpoints").is_dir())
+    check_run_folder(folder, source, settings.init)
     held = pair_splits(source)
 
     with start_run(folder, settings) as run:

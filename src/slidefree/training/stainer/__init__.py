@@ -1,0 +1,1 @@
+"""Training the stainer and its baselines."""

@@ -1,0 +1,157 @@
+"""How to train a stainer."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from slidefree.errors import InputError, check_choice, check_positive, check_share
+from slidefree.training.recipe import LoopSettings
+
+STAGES = "pretrain", "translate"
+NETWORKS = "uvcgan2", "cyclegan", "stable", "cyclediffusion"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StainerRecipe(LoopSettings):
+    """The defaults are the paper's or, where it is silent, its code's. What is ours says so."""
+
+    init: str | None = (
+        None  # A stainer to start from. It brings its sizes and its preprocessing, and skips pretraining.
+    )
+    subset: str | None = None  # Of a dataset that has several.
+    channels: str | None = None  # Of the phase volumes, if they have several.
+    network: str = "uvcgan2"
+    width: int = 48  # Of the generator's first level. All other networks scale with it.
+    layers: int = 12  # Of its transformer.
+    tile_size: int = 512  # Lowered to fit the dataset's tiles.
+    finest_mpp: float = 0.0  # Ours: finer data is shrunk to this pixel size.
+    background: str = "subtract"  # Or divide, none, or our auto: none where empty places are dark.
+    all_flips: bool = False  # Ours. The paper only mirrors the H&E.
+
+    steps: tuple[int, int] = (37_500, 255_000)  # Of the two stages: 50 and 170 epochs of 3,000 tiles.
+    batch_size: tuple[int, int] = (4, 2)  # Of each domain, per process.
+    pretrain_lr: float = 3.9e-5
+    mask_size: int = 32
+    mask_share: float = 0.4
+
+    lr: float = 5e-5
+    discriminator_lr: float = 1e-4
+    betas: tuple[float, float] = (0.5, 0.99)
+    weight_decay: float = 0.0
+    decay_share: float = 0.0  # Of the steps, at the end, over which the rates fall to zero.
+    average_momentum: float = 0.9999
+    use_average: bool = False  # Whether the averaged weights are the result.
+
+    cycle_weight: float = 10.0
+    identity_weight: float = 5.0  # The paper's 0.5, times the cycle's.
+    content_weight: float = 1.0  # The authors' code has 0.5.
+    content_channels: int = 8
+    content_target: str = "translated"  # Whose features get no gradient. The authors' code has real.
+    style_weight: float = 1.0
+    penalty_weight: float = 0.01
+    fusion: tuple[float, float] = (1.0, 0.5)  # Its weight at the start, and ours at the end. The code keeps 1.
+    prototype_momentum: float = 0.99  # Ours. With 1 it is the plain mean of all steps, as in the code.
+    polarity_weight: float = 0.0  # Ours: what stands out in the input is to be dark in the stain.
+    polarity_share: float = 0.5  # Of the steps, over which that weight falls to zero.
+    sampling_steps: int = 1000  # CycleDiffusion's.
+
+    validation_features: str = "dinov2"  # As in `evaluate realism`. Only inception gives KID proper.
+    validation_tiles: int = 256
+    diameter: float = 8.0  # Of a nucleus in µm, for the validation's Dice.
+    validate_every: int = 5000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("network", self.network, NETWORKS)
+        check_choice("background", self.background, ("auto", "subtract", "divide", "none"))
+        check_choice("content-target", self.content_target, ("translated", "real"))
+        positive = (
+            "pretrain_lr",
+            "lr",
+            "discriminator_lr",
+            "mask_size",
+            "content_channels",
+            "polarity_share",
+            "diameter",
+        )
+        check_positive(**{name: getattr(self, name) for name in positive})
+        check_positive(steps=sum(self.steps), batch_size=min(self.batch_size), layers=self.layers)
+        for name in ("mask_share", "decay_share", "average_momentum", "prototype_momentum"):
+            check_share(name.replace("_", "-"), getattr(self, name))
+        check_share("fusion", max(self.fusion))
+        if self.width % 3 or not self.width or self.tile_size < 32 or self.validation_tiles < 2 or max(self.betas) >= 1:
+            raise InputError(
+                "Give a --width that 3 divides, a --tile-size from 32, --validation-tiles from 2 and --betas below 1."
+            )
+        if not 2 <= self.sampling_steps <= 1000:
+            raise InputError(f"--sampling-steps is {self.sampling_steps}; give 2 to 1000.")
+
+    @property
+    def scale(self) -> int:
+        """The first width of the discriminators and of the baselines: 64 at the paper's size."""
+        return self.width * 4 // 3
+
+
+_PLAIN: dict[str, Any] = {"content_weight": 0.0, "style_weight": 0.0, "fusion": (0.0, 0.0)}
+_UNGUARDED: dict[str, Any] = _PLAIN | {"penalty_weight": 0.0, "betas": (0.5, 0.999)}
+# The rows of the paper's table, by what each changes in a recipe.
+METHODS: dict[str, dict[str, Any]] = {
+    # Its weights of 10 and 5 are for images from -1 to 1, and ours run from 0.
+    "cyclegan": _UNGUARDED
+    | {"network": "cyclegan", "lr": 2e-4, "discriminator_lr": 2e-4, "decay_share": 0.5}
+    | {"cycle_weight": 20.0, "identity_weight": 10.0},
+    "stable": _UNGUARDED
+    | {"network": "stable", "lr": 3e-4, "discriminator_lr": 3e-4, "weight_decay": 0.01}
+    | {"cycle_weight": 5.0, "identity_weight": 0.0, "content_weight": 10.0},
+    "cyclediffusion": _PLAIN | {"network": "cyclediffusion", "betas": (0.9, 0.999), "use_average": True},
+    "uvcgan2": _PLAIN,
+    "uvcgan2-style": {"content_weight": 0.0},
+    "full": {},
+}
+
+
+def as_method(recipe: StainerRecipe, method: str) -> StainerRecipe:
+    """A baseline, at the size and length of `recipe`."""
+    changed = replace(recipe, **METHODS[method])
+    if changed.network == "uvcgan2":
+        return changed
+    tile_size = recipe.tile_size if method == "cyclegan" else min(recipe.tile_size, 256)
+    return replace(changed, steps=(0, recipe.steps[1]), tile_size=tile_size)
+
+
+_PAPER = StainerRecipe()
+_FINETUNE = replace(
+    _PAPER,
+    tile_size=256,
+    background="auto",
+    all_flips=True,
+    steps=(1000, 12_000),
+    pretrain_lr=2e-4,
+    lr=1e-4,
+    discriminator_lr=2e-4,
+    decay_share=0.5,
+    average_momentum=0.995,
+    use_average=True,
+    polarity_weight=2.0,
+    validate_every=1000,
+)
+_QUICK = replace(
+    _FINETUNE,
+    width=12,
+    layers=1,
+    tile_size=64,
+    finest_mpp=0.5,
+    steps=(100, 3000),
+    batch_size=(4, 4),
+    pretrain_lr=1e-3,
+    mask_size=4,
+    lr=5e-4,
+    discriminator_lr=5e-4,
+    average_momentum=0.98,
+    sampling_steps=10,
+    validation_tiles=64,
+    checkpoint_every=100,
+    validate_every=500,
+)
+RECIPES = {"paper": _PAPER, "finetune": _FINETUNE, "quick": _QUICK}
+for _method in list(METHODS)[:-1]:
+    RECIPES |= {_method: as_method(_PAPER, _method), f"quick-{_method}": as_method(_QUICK, _method)}

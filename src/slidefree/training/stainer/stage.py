@@ -1,0 +1,47 @@
+"""What all of a stainer's objectives share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from slidefree.training.loop import Figures, Objective
+from slidefree.training.stainer.crops import Crops
+from slidefree.training.stainer.networks import Networks
+from slidefree.training.stainer.recipes import STAGES
+
+Batch = dict[str, Tensor]  # `a` and `b`, and what one turn leaves for the next.
+
+
+class StainerStage(Objective):
+    def __init__(self, networks: Networks, crops: Crops, name: str) -> None:
+        self.networks, self.state, self.recipe, self.crops = networks, networks, networks.recipe, crops
+        self.name, self.index = name, STAGES.index(name)
+        self.steps = self.recipe.steps[self.index]
+
+    def batch(self, index: int, rank: int, processes: int) -> Batch:
+        return self.crops(self.index, index, self.recipe.batch_size[self.index], rank, processes)
+
+    def on_device(self, batch: Batch, name: str) -> Tensor:
+        return batch[name].to(self.networks.best_score.device, memory_format=torch.channels_last)
+
+    def run(self, network: nn.Module, images: Tensor, **options: Any) -> Any:
+        if self.recipe.gradient_checkpointing:
+            return checkpoint(network, images, use_reentrant=False, **options)
+        return network(images, **options)
+
+    def adam(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
+        group = {"params": list(module.parameters()), "peak_lr": lr}
+        return torch.optim.AdamW([group], lr, self.recipe.betas, weight_decay=self.recipe.weight_decay, fused=True)
+
+    def before_step(self, step: int) -> Figures:
+        share = min(1, (1 - step / self.steps) / self.recipe.decay_share) if self.recipe.decay_share else 1
+        for phase in self.phases:
+            for group in phase.optimizer.param_groups:
+                group["lr"] = share * group["peak_lr"]
+        return {"stage": 2, "lr": share * self.recipe.lr}
+
+    def after_step(self, step: int, figures: Figures) -> str | None:
+        self.networks.update_average(step)
+        return None
