@@ -87,9 +87,8 @@ def psnr(a, b, peak=255):
 def run_python(code, *arguments, **environment):
     """Run code in a fresh process with no terminal, and return what it prints."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=os.environ | environment
-    )
+    kept = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=kept)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

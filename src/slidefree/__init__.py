@@ -37,6 +37,7 @@ _HOMES = {
             "search",
             "umap",
             "view",
+            "publish",
             "train_nuclei",
             "train_simpler",
             "train_stainer",

@@ -8,7 +8,7 @@ from slidefree.metrics.nuclei import nuclei_scores
 from tests.support import read_csv, save_ome
 
 EMBRYO = {"mpp": 0.8, "z_step": 2}
-PINNED = 0, 0, 0
+PINNED = 0.9667, 0.9143, 75.23  # Its Dice, F1 and mean volume on a simulated stain.
 
 
 def relabelled(labels, axis=0):

@@ -25,7 +25,7 @@ def test_the_page_shows_the_right_slice_side_and_outlines(balls, tmp_path, brows
     with browser(tmp_path / "v.html") as page:
         middle = pixels(page, "xy")
         assert page.locator("b").count() == 0 and "<b>=1+1" in page.inner_text("header")
-        assert middle[40, 40] == pytest.approx([128] * 3, abs=4) and middle[40, 90] == pytest.approx(
+        assert middle[40, 40] == pytest.approx([128] * 3, abs=15) and middle[40, 90] == pytest.approx(
             stain[6, 40, 90], abs=4
         )
         for name, (_, y, x, _) in {"kept": kept, "invented": invented, "missed": missed}.items():

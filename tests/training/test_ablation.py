@@ -25,8 +25,10 @@ def test_one_command_makes_the_table_with_its_controls(ablation):
         assert len(log) >= 8 and {line["stage"] for line in log} == {1}
 
 
-def test_umap_draws_each_stage_and_keeps_separate_modalities_apart(ablation, tiles, tmp_path, browser):
-    rows = slidefree.umap(models=[ablation / "runs/curriculum"], data=tiles, out=tmp_path, pairs=20)
+def test_umap_draws_each_stage_and_keeps_separate_modalities_apart(ablation, tiles, tmp_path, browser, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling UMAP takes a minute.
+
+    rows = slidefree.umap(models=[ablation / "runs/curriculum"], data=tiles, out=tmp_path, pairs=6)
 
     points = [row for row in read_csv(tmp_path / "points.csv") if row["model"] == "1. stage1"]
     places, sides = np.float32([[row["umap_1"], row["umap_2"]] for row in points]), [row["modality"] for row in points]

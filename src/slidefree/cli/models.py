@@ -82,6 +82,22 @@ def convert(
 
 
 @app.command()
+def publish(
+    folder: Annotated[Path, Argument(help="A model or a dataset.")],
+    repo: Annotated[str, Option(help="ORG/NAME on the Hub.")],
+    public: Annotated[bool, Option("--public", help="Let everyone see it.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check and list the files, and touch no network.")] = False,
+    include: Annotated[list[Path] | None, Option(help="One more file to send; repeatable.")] = None,
+    keep_ids: Annotated[bool, Option("--keep-ids", help="Send a dataset's slide names and patient ids.")] = False,
+) -> None:
+    """Check a model or a dataset, and upload its own files to a private repository.
+
+    Example: slidefree publish encoder --repo my-lab/simpler-prostate
+    """
+    slidefree.publish(**locals())
+
+
+@app.command()
 def demo(out: OutFolder, model: Model = "facebook/dinov2-small") -> None:
     """Run both models on real images, and write OUT/index.html."""
     wrote(slidefree.demo(**locals()))

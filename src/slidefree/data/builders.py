@@ -1,6 +1,5 @@
 """The two `datasets` builders, and their export as Parquet that `load_dataset` opens."""
 
-import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -91,7 +90,7 @@ def _export_split(builder: _TileBuilder, folder: Path) -> int:
 def export(
     builder_class: type[_TileBuilder], configs: Mapping[str, Mapping[str, Rows]], folder: Path
 ) -> dict[str, dict[str, int]]:
-    """Write `<config>/<split>-N.parquet` and the card that lists them. Returns the rows of each split that has any."""
+    """Write `<config>/<split>-N.parquet`. Returns the rows of each split that has any."""
     counts: dict[str, dict[str, int]] = {}
     for config, splits in configs.items():
         for split, rows in splits.items():
@@ -100,17 +99,4 @@ def export(
             builder.split, builder.rows = split, rows
             if count := _export_split(builder, folder / config):
                 counts.setdefault(config, {})[split] = count
-    listing = [
-        {
-            "config_name": config,
-            "default": i == 0,
-            "data_files": [{"split": s, "path": f"{config}/{s}-*.parquet"} for s in splits],
-        }
-        for i, (config, splits) in enumerate(counts.items())
-    ]
-    (folder / "README.md").write_text(
-        f"---\nconfigs: {json.dumps(listing)}\n---\n\n{builder_class.__doc__} Each image is stored as raw bytes:\n\n"
-        '```python\nnumpy.frombuffer(row[name], row[f"{name}_dtype"]).reshape(row[f"{name}_shape"])\n```\n',
-        "utf-8",
-    )
     return counts

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from slidefree.inference.cellpose import Cellpose
 
 SEGMENTERS, VIEWS = ("cellpose", "classical"), ("xy", "all")
-SMALLEST = 0.35  # Of the usual diameter. What is smaller than a ball or a disc so wide is a speck.
+SMALLEST = 0.43  # Of the usual diameter. What is smaller than a ball or a disc so wide is a speck.
 
 
 def spacing_of(image: Image) -> tuple[float, float, float]:

@@ -85,6 +85,17 @@ def scatter_chart(groups: Mapping[str, np.ndarray]) -> np.ndarray:
     return _pixels(axes)
 
 
+def curve_chart(curves: Mapping[str, Sequence[tuple[float, float]]]) -> np.ndarray:
+    """A panel of (step, value) points for each name, side by side."""
+    panels = []
+    for name, points in curves.items():
+        axes = _axes(3.2, 2.4)
+        axes.plot(*np.transpose(points), ".-" if len(points) < 30 else "-")
+        axes.set(xlabel="Step", title=name.replace("/", " ").replace("_", " "))
+        panels.append(_pixels(axes))
+    return np.hstack(panels)
+
+
 def colour_key(ticks: Mapping[float, str], label: str) -> np.ndarray:
     """The bar of `graded`, with words at some values."""
     axes = _axes(5, 0.9)

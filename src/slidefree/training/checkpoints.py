@@ -64,7 +64,9 @@ def load_checkpoint(path: Path, state: nn.Module, optimizers: Optimizers) -> Non
         for key, value in tensors.items():
             if key.startswith(f"{phase}/"):
                 _, name, moment = key.split("/")
-                moments.setdefault(name, {})[moment] = value.clone()
+                # In the weight's own memory layout: a fused optimiser walks both as flat arrays.
+                like = state.get_parameter(name) if value.ndim else value
+                moments.setdefault(name, {})[moment] = torch.empty_like(like).copy_(value)
         order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
         restored = {index: moments[name] for index, name in enumerate(order) if name in moments}
         optimizer.load_state_dict({"state": restored, "param_groups": optimizer.state_dict()["param_groups"]})

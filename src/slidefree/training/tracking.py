@@ -3,9 +3,20 @@
 import json
 import os
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from accelerate.tracking import GeneralTracker, on_main_process
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, path.read_text("utf-8").splitlines())) if path.exists() else []
+
+
+def step_seconds(run: Path) -> dict[int, float]:
+    """The median time of a step in each stage of a run."""
+    log = read_log(run / "log.jsonl")
+    return {stage: median(x["seconds"] for x in log if x["stage"] == stage) for stage in {x["stage"] for x in log}}
 
 
 class JsonLinesTracker(GeneralTracker):
@@ -37,6 +48,5 @@ class JsonLinesTracker(GeneralTracker):
 
     def last(self, prefix: str, **where: Any) -> dict[str, Any]:
         """The latest figures whose names start with `prefix`, among the lines that have the values of `where`."""
-        lines = self.path.read_text("utf-8").splitlines() if self.path.exists() else []
-        found = (line for line in map(json.loads, reversed(lines)) if line.items() >= where.items())
+        found = (line for line in reversed(read_log(self.path)) if line.items() >= where.items())
         return {name.removeprefix(prefix): value for name, value in next(found, {}).items() if name.startswith(prefix)}

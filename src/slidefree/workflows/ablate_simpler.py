@@ -1,9 +1,7 @@
 """`slidefree ablate simpler`."""
 
-import json
 import os
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from slidefree.analysis.cohort import Paths, as_paths
@@ -16,6 +14,7 @@ from slidefree.imaging.image import Channels
 from slidefree.outputs import check_command
 from slidefree.training.recipe import load_recipe
 from slidefree.training.simpler.recipes import RECIPES, STAGES
+from slidefree.training.tracking import step_seconds
 from slidefree.workflows.batch import name_inputs
 from slidefree.workflows.compare import RESULTS, Arm, compare_arms
 from slidefree.workflows.slide_features import embedded_cohort
@@ -80,7 +79,6 @@ def ablate_simpler(
 
 def _equal_time_steps(run: Path, steps: tuple[int, ...]) -> int:
     """How many steps of stage 1 take as long as all the stages did."""
-    lines = [json.loads(line) for line in (run / "log.jsonl").read_text("utf-8").splitlines()]
-    seconds = [median(line["seconds"] for line in lines if line["stage"] == stage) for stage in STAGES]
+    seconds = step_seconds(run)
     # No later stage does less work than the first, whatever a busy machine made of the timings.
-    return round(sum(count * max(1, each / seconds[0]) for count, each in zip(steps, seconds, strict=True)))
+    return round(sum(count * max(1, seconds[stage] / seconds[1]) for count, stage in zip(steps, STAGES, strict=True)))

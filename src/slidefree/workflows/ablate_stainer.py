@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +25,7 @@ from slidefree.training.recipe import load_recipe
 from slidefree.training.stainer.denoising import Pretraining
 from slidefree.training.stainer.recipes import METHODS, RECIPES, StainerRecipe, as_method
 from slidefree.training.stainer.setup import Setup
+from slidefree.training.tracking import step_seconds
 from slidefree.workflows.stain_scores import PICTURED, Judge
 from slidefree.workflows.train_stainer import run_recipe
 
@@ -108,13 +108,8 @@ def _preferred(load: Callable[[str], Tool], chosen: str | None, usual: str, stan
         return load(stand_in)
 
 
-def _step_seconds(run: Path) -> dict[int, float]:
-    lines = [json.loads(line) for line in (run / "log.jsonl").read_text("utf-8").splitlines()]
-    return {stage: median(x["seconds"] for x in lines if x["stage"] == stage) for stage in {x["stage"] for x in lines}}
-
-
 def _minutes(run: Path, recipe: StainerRecipe) -> float:
-    return sum(seconds * recipe.steps[stage - 1] for stage, seconds in _step_seconds(run).items()) / 60
+    return sum(seconds * recipe.steps[stage - 1] for stage, seconds in step_seconds(run).items()) / 60
 
 
 def _equal_time_recipes(data: Path, runs: Path, base: StainerRecipe, minutes: float | None) -> dict[str, StainerRecipe]:
@@ -130,7 +125,7 @@ def _equal_time_recipes(data: Path, runs: Path, base: StainerRecipe, minutes: fl
                     [*[Pretraining(setup.networks, setup.crops)] * bool(trial.steps[0]), setup.translation()]
                 ):
                     run.train(stage, make_record("timing"), lambda _: {}, first_step=number * TIMED_STEPS)
-                timings[method] = [_step_seconds(Path(scratch)).get(stage, 0) for stage in (1, 2)]
+                timings[method] = [step_seconds(Path(scratch)).get(stage, 0) for stage in (1, 2)]
         with staged_file(file) as staged:
             write_json(staged, timings)
     timings = json.loads(file.read_bytes())

@@ -11,6 +11,7 @@ from slidefree.data.pairs import PairTiler, read_pairs
 from slidefree.data.splits import SPLITS
 from slidefree.data.volumes import VolumeTiler, plan_sources
 from slidefree.errors import BatchError, InputError, check_positive, check_share
+from slidefree.hub.cards import dataset_card, write_card
 from slidefree.imaging.image import Channels
 from slidefree.outputs import check_folder, check_not_input, folder_is_current, staged_folder
 from slidefree.progress import note, progress
@@ -164,6 +165,7 @@ def _build(
         counts = builders.export(builder, splits, folder)
         if not counts:
             raise BatchError(failures, total)
+        write_card(folder, dataset_card(command, counts, settings), out)
         record |= {"complete": not failures, "results": {"configs": counts}}
     for name, sizes in counts.items():
         note(f"{name}: {', '.join(f'{count} {split} rows' for split, count in sizes.items())}.")

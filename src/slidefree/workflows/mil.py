@@ -11,13 +11,14 @@ from slidefree.analysis.mil import MilSettings, held_out_readings, read_slide
 from slidefree.analysis.study import Study, outcomes
 from slidefree.data.labels import read_labels
 from slidefree.errors import InputError
+from slidefree.hub.cards import CARD, ModelFacts, model_card, write_card
 from slidefree.imaging.image import Channels
 from slidefree.inference.features import FeatureKind
 from slidefree.inference.loading import CLASSIFIER, ModelSource, load_model, model_sha256, quiet_transformers
 from slidefree.outputs import check_command, staged_folder, write_json
 from slidefree.progress import note
 from slidefree.provenance import make_record
-from slidefree.reports.classification import accounts_section, score_section
+from slidefree.reports.classification import SCORES, accounts_section, score_section, with_interval
 from slidefree.reports.pages import Section, write_page
 from slidefree.tables import write_table
 from slidefree.workflows.heatmaps import Verdict, heatmap_sections
@@ -57,7 +58,7 @@ def mil_train(
         BatchError: Some files could not be read. The results, without them, are written.
     """
     settings, folder = MilSettings(folds=folds, epochs=epochs, lr=lr, max_tiles=max_tiles, seed=seed), Path(out)
-    check_command(folder, "mil train", [*RESULTS, "metrics.json", "config.json", "model.safetensors"])
+    check_command(folder, "mil train", [*RESULTS, "metrics.json", "config.json", "model.safetensors", CARD])
     images, cohort = slides_by_name(slides), load_cohort(features)
     check_names(cohort.paths)
     study = Study.plan(read_labels(Path(labels), {path.stem for path in cohort.paths}), [cohort], settings)
@@ -75,6 +76,7 @@ def mil_train(
     with staged_folder(folder, record) as staged:
         with quiet_transformers():
             model.save_pretrained(staged)
+        write_card(staged, _card(metrics, settings), folder)
         write_json(staged / "metrics.json", metrics)
         write_table(staged / "predictions.csv", rows)
         write_table(staged / "slides.csv", cohort.accounts())
@@ -86,6 +88,16 @@ def mil_train(
         write_page(staged / "report.html", "Slide classification", chain(summary, maps))
     cohort.raise_failures()
     return metrics
+
+
+def _card(metrics: dict[str, Any], settings: MilSettings) -> str:
+    data = {"Classes": ", ".join(metrics["classes"]), "Features": metrics["features"]}
+    data |= {"Held-out slides": metrics["slides"], "Their patients": metrics["patients"]}
+    data |= {f"{title}, with its 95% interval": with_interval(metrics, name) for name, title in SCORES.items()}
+    scores = {name: metrics[name] for name in SCORES if metrics[name] is not None}
+    return model_card(
+        ModelFacts(kind="classifier", data=data, recipe=asdict(settings), scores=scores, scored_on="held-out")
+    )
 
 
 def mil_predict(

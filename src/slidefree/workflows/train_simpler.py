@@ -25,7 +25,7 @@ from slidefree.training.simpler.networks import Networks
 from slidefree.training.simpler.objective import SimplerStage
 from slidefree.training.simpler.recipes import RECIPES, STAGES, SimplerRecipe
 from slidefree.workflows.evaluate import embed_pairs
-from slidefree.workflows.runs import check_run_folder
+from slidefree.workflows.runs import check_run_folder, write_run_card
 
 VALIDATION_PAIRS, PICTURED_PAIRS = 1024, 12
 
@@ -108,6 +108,8 @@ def _run_stages(
             if not folder_is_current(target, request | {"stage": stage}):
                 with staged_folder(target, request | {"stage": stage, "results": results}) as staged:
                     networks.save(staged)
+                    scored_on = "training" if validation is tiles else "validation"
+                    write_run_card(staged, target, run.folder, "simpler", tiles.rows.record, results, scored_on)
     run.accelerator.wait_for_everyone()
 
 

@@ -23,7 +23,7 @@ from slidefree.training.stainer.denoising import Pretraining
 from slidefree.training.stainer.networks import Networks
 from slidefree.training.stainer.recipes import RECIPES, STAGES, StainerRecipe
 from slidefree.training.stainer.setup import Setup
-from slidefree.workflows.runs import check_run_folder
+from slidefree.workflows.runs import check_run_folder, write_run_card
 from slidefree.workflows.stain_scores import PICTURED, Judge
 
 VALIDATION_SIDE, VALIDATION_VOLUMES = 512, 2
@@ -92,6 +92,9 @@ def run_recipe(data: Path, folder: Path, recipe: StainerRecipe, wanted: Sequence
                 }
                 with staged_folder(target, record | {"results": results}) as staged:
                     networks.save(staged)
+                    own = judge is not None and (judge.phase is setup.crops.phase or judge.he is setup.crops.he)
+                    scored_on = "training" if own else "validation"
+                    write_run_card(staged, target, folder, "stainer", setup.tiles.record, results, scored_on)
         run.accelerator.wait_for_everyone()
     return folder
 

@@ -25,14 +25,19 @@ def _depths(masks: np.ndarray, steps: Sequence[float]) -> np.ndarray:
     for axis in (0, 1):
         a, b = neighbours(masks, axis)
         for side in neighbours(inside, axis):
-            side &= a == b
+            side &= (a == b) | (a == 0) | (b == 0)
+    # A hole in a mask would dent its field, and cut the nucleus at that slice.
+    count, gaps = cv2.connectedComponents(np.pad(~inside, 1, constant_values=True).view(np.uint8), connectivity=4)
+    if count > 2:
+        seams = gaps[1:-1, 1:-1][(masks > 0) & ~inside]
+        inside |= ~np.isin(gaps[1:-1, 1:-1], [gaps[0, 0], *seams])
     if not inside.any() or inside.all():
         depth = inside * np.float32(min(steps))
     elif steps[0] == steps[1]:
         depth = cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE) * steps[0]
     else:
         depth = ndimage.distance_transform_edt(inside, steps)
-    return np.asarray((depth + min(steps) / 2) * (masks > 0), np.float32)
+    return np.asarray(np.maximum(depth - min(steps) / 2, min(steps) / 2 * (masks > 0)), np.float32)
 
 
 def _heed_masks(nuclei: np.ndarray, masks: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from slidefree.imaging.resample import shrunk
 from slidefree.inference.stain_input import stainer_view
 from slidefree.intensity import apply_window, full_scale_window
 from slidefree.models import BitStainerImageProcessor
+from slidefree.sampling import spread
 
 
 class Domain:
@@ -86,11 +87,14 @@ def resting_level(crops: np.ndarray) -> float:
 
 def has_dark_background(tiles: StainTiles, channels: str | None) -> bool:
     """As fluorescence has. There the level of a region says what it is, and flattening would lose that."""
-    images = [stack.image.select_channels(channels) for stack in tiles.phase]
-    crops = Domain(tiles.phase, images).sample(min(64, *(min(x.height, x.width) for x in images)), 256)[..., :1]
-    crops = crops[np.isfinite(crops).all((1, 2, 3))]
-    low, high = np.percentile(crops, (1, 99)) if len(crops) else (0, 0)
-    return bool(0 <= low < high / 2 and resting_level(crops) < low + 0.15 * (high - low))
+    votes = []
+    for stack in (tiles.phase[i] for i in spread(len(tiles.phase), 9)):  # Each by itself, as their gains differ.
+        image = stack.image.select_channels(channels)
+        crops = Domain([stack], [image]).sample(min(64, image.height, image.width), 128)[..., :1]
+        crops = crops[np.isfinite(crops).all((1, 2, 3))]
+        low, high = np.percentile(crops, (1, 99)) if len(crops) else (0, 0)
+        votes.append(low < high / 2 and resting_level(crops) < low + 0.15 * (high - low))
+    return bool(np.mean(votes) > 0.5)
 
 
 @dataclass(frozen=True)
