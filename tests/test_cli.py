@@ -1,5 +1,6 @@
 import inspect
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import typer
 
 import slidefree
 from slidefree.cli import app
+from slidefree.data.simulator.cohorts import PRESETS
 from tests.support import run_python, save_ome
 
 
@@ -71,8 +73,13 @@ print(slidefree.embed(out, model=encoder, mpp=0.5, z=0, min_tissue=0).features.s
     assert run_python(code, encoder, stainer, tmp_path) == "(1, 32)\n"
 
 
-def test_the_demo_writes_its_page_and_picture(tmp_path, cli, encoder):
-    assert cli("demo", "--out", tmp_path, "--model", encoder)[0] == 0
+def test_the_demo_runs_offline_with_its_own_small_models(tmp_path, cli, browser, monkeypatch):
+    monkeypatch.setitem(PRESETS, "small", replace(PRESETS["tiny"], patients=4))
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.socket.connect", lambda *_: pytest.fail("It reached for the network."))
+        assert cli("demo", "--out", tmp_path)[0] == 0
 
-    assert (tmp_path / "index.html").read_text().count("data:image/jpeg") == 4
-    assert slidefree.open_image(tmp_path / "embedding.png").plane().std() > 10
+    assert sum(file.stat().st_size for file in tmp_path.glob("models/*/*")) < 12e6
+    with browser(tmp_path / "index.html") as page:
+        assert page.locator("img").count() == 8 and "simulated" in page.inner_text("body")
+        assert all((tmp_path / link.get_attribute("href")).exists() for link in page.locator("a").all())

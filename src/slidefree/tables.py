@@ -102,7 +102,7 @@ def read_table(path: Path, required: Sequence[str], aliases: Mapping[str, str] |
 
 def _rows(path: Path, names: list[str], lines: list[tuple[int, list[str]]], delimiter: str) -> list[Row]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path}: has two columns called {repeated[0]}. Remove or rename one.")
+        raise InputError(f"{path}: has two columns that count as {repeated[0]}. Remove or rename one.")
     mark, rows = _decimal_mark((cell for _, cells in lines for cell in cells), delimiter), []
     for line, cells in lines:
         row = Row(path, line, dict(zip(names, cells, strict=False)), mark)

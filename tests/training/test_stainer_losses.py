@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 
 from slidefree.models.stainer import STAINERS, CycleDiffusionConfig, CycleGanConfig
 from slidefree.models.stainer.modeling_stable import DySample
@@ -139,11 +140,15 @@ def test_the_prototype_averages_real_styles_and_its_weight_follows_a_cosine(make
     assert fusions == [1, 0.75, 0.5] and not ba.fusion_weight
 
 
-def test_polarity_is_one_minus_a_correlation():
-    phase, stain = torch.rand(2, 3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    blocks = [x.reshape(3, 2, 4, 2, 4).mean((2, 4)).ravel() for x in ((phase[:, 0] - 0.4).abs(), -stain.mean(1))]
+@pytest.mark.parametrize("flattened", [True, False])
+def test_polarity_is_one_minus_a_correlation(flattened):
+    inputs, stain = torch.rand(2, 3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    x = inputs[:, 0].numpy()
+    around = ndimage.generic_filter(x, np.nanmean, (1, 3, 3), mode="constant", cval=np.nan)
+    maps = np.abs(x - around) if flattened else x, -stain.mean(1).numpy()
 
-    assert losses.polarity_loss(phase, stain, 0.4).item() == pytest.approx(1 - np.corrcoef(*blocks)[0, 1], abs=1e-5)
+    expected = 1 - np.corrcoef(*(each.reshape(3, 2, 4, 2, 4).mean((2, 4)).ravel() for each in maps))[0, 1]
+    assert losses.polarity_loss(inputs, stain, flattened=flattened).item() == pytest.approx(expected, abs=1e-5)
 
 
 def test_masking_blanks_whole_cells_in_all_channels():

@@ -98,6 +98,6 @@ def publish(
 
 
 @app.command()
-def demo(out: OutFolder, model: Model = "facebook/dinov2-small") -> None:
-    """Run both models on real images, and write OUT/index.html."""
+def demo(out: OutFolder) -> None:
+    """Run both jobs end to end with the small demo models, offline, and write OUT/index.html."""
     wrote(slidefree.demo(**locals()))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from unicodedata import normalize
 
 from slidefree.data.splits import Member, assign_splits
 from slidefree.imaging import image_id
@@ -44,7 +45,10 @@ def _matches(cell: str, names: Collection[str]) -> list[str]:
 def _spellings(cells: Iterable[str]) -> dict[str, str]:
     """One spelling for each value: `Tumour` is `tumour`, and `1.0` is `1`."""
     first: dict[str, str] = {}
-    tidy = {cell: re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split())) for cell in cells}
+    tidy = {
+        cell: re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(normalize("NFKC", cell).rstrip(".").split()))
+        for cell in cells
+    }
     return {cell: first.setdefault(text.casefold(), text) for cell, text in sorted(tidy.items(), reverse=True)}
 
 

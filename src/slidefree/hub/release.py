@@ -34,8 +34,8 @@ if model.main_input_name == "pixel_values":
 """
 
 
-def stage_model(folder: Path, staged: Path) -> None:
-    """Its code is this slidefree's, never the folder's, so the check below runs nothing that came from elsewhere."""
+def copy_model(folder: Path, staged: Path) -> str:
+    """A model's own files, saved anew with this slidefree's code and never the folder's. Returns its kind."""
     with reading(folder / "config.json"):
         config = PreTrainedConfig.get_config_dict(folder)[0]
     kind = loading.KINDS.get(config.get("model_type", ""), loading.ENCODER)
@@ -60,7 +60,12 @@ def stage_model(folder: Path, staged: Path) -> None:
         remark = "These weights were trained outside slidefree's commands, which know neither their data nor licence."
         facts = ModelFacts(kind=CARD_KINDS[kind], remark=remark, origin={"license": "unknown"})
         (staged / CARD).write_text(model_card(facts), "utf-8")
+    return kind
 
+
+def stage_model(folder: Path, staged: Path) -> None:
+    """Copy a model, and load the copy as a stranger would."""
+    kind = copy_model(folder, staged)
     offline = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(staged.parent / "modules")}
     command = [sys.executable, "-c", CHECK, str(staged), str(kind != loading.ENCODER)]
     done = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True, stdin=subprocess.DEVNULL)

@@ -44,7 +44,7 @@ def hausdorff_95(a: np.ndarray, b: np.ndarray, spacing: Sequence[float]) -> tupl
     directed = []
     for ours, theirs in ((0, 1), (1, 0)):
         apart, distances = ~surfaces[theirs].ravel()[places[ours]], np.zeros(len(places[ours]))
-        tree = KDTree(points[theirs], balanced_tree=False)
+        tree = KDTree(points[theirs], leafsize=32, balanced_tree=False, compact_nodes=False)
         distances[apart] = tree.query(points[ours][apart], workers=-1)[0]
         directed.append(distances)
     return max(float(np.percentile(d, 95)) for d in directed), float(np.percentile(np.concatenate(directed), 95))

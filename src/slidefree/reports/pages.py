@@ -21,6 +21,7 @@ class Section:
     pictures: Mapping[str, np.ndarray] = field(default_factory=dict)  # uint8 RGB, by caption.
     table: Sequence[Mapping[str, object]] = ()
     tiles: Mapping[str, np.ndarray] = field(default_factory=dict)  # Small pictures, in a row.
+    links: Mapping[str, str] = field(default_factory=dict)  # To our own files, by their text.
     folded: bool = False  # Only its title shows until it is clicked.
 
 

@@ -11,11 +11,11 @@ import h5py
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
 
-from slidefree.analysis.cohort import Bag, Paths, check_names, load_cohort, streamed
+from slidefree.analysis.cohort import Bag, Paths, as_paths, check_names, load_cohort, streamed
 from slidefree.analysis.prototypes import Sample, fit_prototypes, map_em, matched, medoids, sample_cohort
 from slidefree.errors import check_positive, check_seed
 from slidefree.intensity import MODALITIES
-from slidefree.outputs import check_command, staged_folder, write_json
+from slidefree.outputs import check_command, check_not_input, staged_folder, write_json
 from slidefree.progress import progress
 from slidefree.provenance import make_record
 from slidefree.reports import charts, geojson
@@ -63,6 +63,7 @@ def cluster(
     check_seed(seed)
     folder = Path(out)
     check_command(folder, "cluster", ["report.html", "metrics.json", "slides.csv", "proportions.csv", "clusters.h5"])
+    check_not_input(folder, as_paths(features))
     images, cohort, groups = slides_by_name(slides), load_cohort(features), []
     for modality in MODALITIES:
         if bags := [bag for bag in cohort.bags if bag.file.modality == modality]:

@@ -6,53 +6,93 @@ from pathlib import Path
 import numpy as np
 import skimage.data
 
-from slidefree.models import BitStainerConfig, BitStainerImageProcessor, BitStainerModel
-from slidefree.outputs import staged_folder
+from slidefree.hub.release import copy_model
+from slidefree.imaging import open_image
+from slidefree.imaging.tissue import displayed
+from slidefree.outputs import check_command, staged_folder
 from slidefree.provenance import make_record
 from slidefree.reports import pictures
+from slidefree.reports.classification import with_interval
 from slidefree.reports.pages import Section, write_page
+from slidefree.workflows.cluster import cluster
 from slidefree.workflows.embed import embed
+from slidefree.workflows.mil import mil_train
+from slidefree.workflows.nuclei import evaluate_nuclei
+from slidefree.workflows.simulate import simulate
 from slidefree.workflows.stain import stain
 
-ENCODER = "facebook/dinov2-small"
+MODELS = Path(__file__).parents[1] / "demo_models"
 NOMINAL_MPP = 0.5  # scikit-image does not state the pixel size of its colon image.
+WARNING = (
+    "The two small models here were trained on simulated tissue, in minutes. They show how the commands work, and are "
+    "of no use on your own slides. The stainer learnt from the true H&E of each slice, which only a simulator has."
+)
 
 
-def demo(*, out: str | os.PathLike[str], model: str = ENCODER) -> Path:
-    """Run both models on real images that scikit-image ships, and write `index.html`, whose path is returned."""
-    with staged_folder(Path(out), make_record("demo", model=model)) as folder:
-        write_page(folder / "index.html", "slidefree demo", [_embedding(folder, model), _staining(folder)])
-    return Path(out) / "index.html"
+def demo(*, out: str | os.PathLike[str]) -> Path:
+    """Run both jobs end to end with the small demo models, offline. Returns the path of `index.html`."""
+    folder = Path(out)
+    check_command(folder, "demo", ["index.html"])
+    cohort = simulate(out=folder / "simulated", parts="slides,volumes")
+    sections = [Section("About", WARNING), _staining(folder, cohort), *_slides(folder, cohort), _real_image()]
+    with staged_folder(folder, make_record("demo")) as staged:
+        for name in ("simpler", "stainer"):
+            copy_model(MODELS / name, staged / "models" / name)
+        write_page(staged / "index.html", "slidefree demo", sections)
+    return folder / "index.html"
 
 
-def _embedding(folder: Path, model: str) -> Section:
+def _picture(path: Path) -> np.ndarray:
+    return open_image(path).plane()
+
+
+def _staining(folder: Path, cohort: Path) -> Section:
+    phase, real, truth = (max((cohort / part).iterdir()) for part in ("volumes/bit", "truth/he", "truth/nuclei"))
+    stained = stain(phase, model=MODELS / "stainer", out=folder / "stained.ome.tif")
+    scores = evaluate_nuclei(stained, truth, segmenter="classical", viewer=folder / "viewer.html", input=phase)
+    facts = {"3D Dice": f"{scores['dice']:.2f}", "HD95": f"{scores['hd95_um']:.1f} µm"}
+    facts["Nuclei"] = "{kept} kept, {invented} invented and {missed} missed".format(**scores)
+    middle = [open_image(path).plane(open_image(path).depth // 2) for path in (phase, stained, real)]
+    shown = {"Simulated phase": displayed(middle[0], "fluorescence"), "Its stain": middle[1], "The true H&E": middle[2]}
+    text = "A simulated phase volume is stained, and its nuclei are checked in 3D against the true ones."
+    return Section("Staining", text, facts, shown, links={"Look through the volume": "viewer.html"})
+
+
+def _slides(folder: Path, cohort: Path) -> list[Section]:
+    for side in ("he", "sim"):
+        embed(cohort / "slides" / side, model=MODELS / "simpler", out=folder / "features" / side)
+    metrics = mil_train(folder / "features/sim", labels=cohort / "labels.csv", out=folder / "classifier")
+    agreement = cluster([folder / "features/he", folder / "features/sim"], out=folder / "clusters", prototypes=4)
+    name = max((folder / "features/sim").glob("*.h5")).stem
+    return [
+        Section(
+            "Slide classification",
+            f"{metrics['slides']} simulated SIM slides, each scored by a model that never saw it. So few say little.",
+            {"AUC, with its 95% interval": with_interval(metrics, "auc")},
+            {"Evidence for tumour in red": _picture(folder / f"classifier/heatmaps/{name}/evidence-1.png")},
+            links={"The full report": "classifier/report.html"},
+        ),
+        Section(
+            "Tissue clusters",
+            "The same slide in both modalities, with colours matched.",
+            {"Agreement": f"{agreement['agreement']:.0%}, where chance gives {agreement['agreement_by_chance']:.0%}"},
+            {
+                title: _picture(folder / f"clusters/maps/{side}/{name}.png")
+                for title, side in (("H&E", "he"), ("SIM", "fluorescence"))
+            },
+            links={"The full report": "clusters/report.html"},
+        ),
+    ]
+
+
+def _real_image() -> Section:
     colon = skimage.data.immunohistochemistry()
-    slide = embed(colon, model=model, mpp=NOMINAL_MPP, tile_size=32, out=folder / "features")
-    colours = pictures.feature_colours(slide.features)
-    tinted = pictures.tile_map(colon, slide.coords, colours, slide.tile_extent, colon.shape[:2])
-    pictures.save_picture(folder / "embedding.png", tinted, slide.record)
-    return Section(
-        "Embedding",
-        "Tissue is found, cut into tiles and embedded. Tiles with like features get like colours.",
-        {"Encoder": model, "Tiles": str(len(slide.coords)), "Features per tile": str(slide.features.shape[1])},
-        {
-            "Colonic glands, immunohistochemistry (Center for Microscopy and Molecular Imaging)": colon,
-            "The features' three leading principal components as colour": tinted,
-        },
+    slide = embed(colon, model=MODELS / "simpler", mpp=NOMINAL_MPP, tile_size=32)
+    tinted = pictures.tile_map(
+        colon, slide.coords, pictures.feature_colours(slide.features), slide.tile_extent, colon.shape[:2]
     )
-
-
-def _staining(folder: Path) -> Section:
-    cell = skimage.data.cell()
-    model = BitStainerModel(BitStainerConfig(widths=(8, 16, 32, 64), num_hidden_layers=2, num_attention_heads=2))
-    stain(cell, model=model, mpp=0.107, out=folder / "untrained-stain.ome.tif")
-    stacked = BitStainerImageProcessor()(cell).pixel_values[0].permute(1, 2, 0).numpy()
-    return Section(
-        "Staining",
-        "A phase image goes through the stainer into untrained-stain.ome.tif. slidefree ships no trained stainer, so "
-        "that file shows the format and no H&E. `slidefree convert` makes a model from your own checkpoint.",
-        pictures={
-            "A cell in quantitative phase imaging (Müller and others, CC0)": np.dstack([cell] * 3),
-            "What the stainer reads: flattened, scaled, and stacked with its inverse": (255 * stacked).astype(np.uint8),
-        },
-    )
+    shown = {
+        "Colonic glands, immunohistochemistry (Center for Microscopy and Molecular Imaging)": colon,
+        "The features' three leading principal components as colour": tinted,
+    }
+    return Section("A real image", "Tissue is found, cut into tiles and embedded.", pictures=shown)

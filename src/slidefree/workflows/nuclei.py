@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from skimage.segmentation import relabel_sequential
 
 from slidefree.errors import InputError, check_choice, check_positive, check_share
 from slidefree.imaging import Image, ImageSource, image_id, open_image
 from slidefree.imaging.image import Channels
-from slidefree.imaging.nuclei.basins import without_specks
 from slidefree.imaging.nuclei.labels import describe_nuclei, looks_like_labels, read_labels
 from slidefree.imaging.nuclei.merge import merge_views
 from slidefree.imaging.nuclei.signal import modality_of
@@ -80,7 +80,7 @@ def nuclei(
     elif image.depth > 1:
         labels = merge_views({0: read_labels(image, by_slice=True)}, spacing)
     else:
-        labels = without_specks(read_labels(image), 1)
+        labels = relabel_sequential(read_labels(image))[0]
     note(f"{Path(image.source).name}: {labels.max()} nuclei.")
     if out is None:
         return labels if image.is_stack else labels[0]

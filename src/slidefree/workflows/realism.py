@@ -1,7 +1,9 @@
 """`slidefree evaluate realism`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,20 @@ from slidefree.progress import progress
 BATCH, LEAST_IMAGES, GLASS = 16, 4, 220
 
 
+def _released(path: Path, reopen: Callable[[Path], Image]) -> Image:
+    """An image that holds neither its pixels nor its file, as a folder may have thousands."""
+    image = reopen(path)
+
+    def read(level: int, z: int, rows: slice, columns: slice) -> np.ndarray:
+        return reopen(path).levels[level].read(z, rows, columns)
+
+    return replace(image, levels=tuple(replace(own, read=partial(read, i)) for i, own in enumerate(image.levels)))
+
+
 def _images(source: ImageSource, own_mpp: float | None, mpp: float | None) -> list[Image]:
     folder = isinstance(source, str | os.PathLike) and Path(source).is_dir() and not is_zarr(Path(source))
-    images, files = [], images_in(Path(str(source))) if folder else []
-    for each in files or (source,):
+    images, files, reopen = [], images_in(Path(str(source))) if folder else [], lru_cache(8)(open_image)
+    for each in [_released(file, reopen) for file in files] or (source,):
         images.append(image := open_image(open_image(each, mpp=own_mpp), mpp=mpp, override=False))
         if image.channels != 3:
             raise InputError(f"{image.source}: has {image.channels} channel(s). Realism compares colour images of H&E.")

@@ -35,7 +35,9 @@ def _stained(signal: np.ndarray, across: float) -> np.ndarray:
 
     def above(plane: np.ndarray) -> np.ndarray:
         around = cv2.GaussianBlur(plane.clip(max=1.7 * threshold), None, across * BACKGROUND / 4)
-        return np.asarray(plane > np.maximum(threshold + OF_SURROUNDINGS * (around - values.mean()), LEAST_HAEMATOXYLIN))
+        return np.asarray(
+            plane > np.maximum(threshold + OF_SURROUNDINGS * (around - values.mean()), LEAST_HAEMATOXYLIN)
+        )
 
     return np.stack(list(map_ahead(above, signal)))
 
@@ -50,13 +52,17 @@ def _glowing(signal: np.ndarray, across: float) -> np.ndarray:
     median = np.median(values)
     # Otsu's loses dim nuclei beside bright ones, and Li's takes in a stack's haze, which the bulk of its voxels shows.
     haze = median + 6 * np.median(np.abs(values - median)) * (len(signal) > 1)
-    return np.asarray(signal > max(threshold_li(values), min(haze, threshold_otsu(values)), median + 3 * np.median(noises)))
+    return np.asarray(
+        signal > max(threshold_li(values), min(haze, threshold_otsu(values)), median + 3 * np.median(noises))
+    )
 
 
 def classical_masks(signal: np.ndarray, spacing: Sequence[float], diameter: float, modality: str) -> np.ndarray:
     """(Z, Y, X) labels, numbered anew in each slice, from a `nuclear_signal`, which is overwritten."""
     across = diameter / spacing[-1]
-    gap, thin = (cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (round(across * share) | 1,) * 2) for share in (GAP, THINNEST))
+    gap, thin = (
+        cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (round(across * share) | 1,) * 2) for share in (GAP, THINNEST)
+    )
 
     def segment(rough: np.ndarray) -> np.ndarray:
         # Pale centres are filled. Larger holes lie between nuclei, as a gland's lumen does.

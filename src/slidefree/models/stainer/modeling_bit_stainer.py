@@ -96,7 +96,9 @@ class BitStainerModel(PreTrainedModel):
         """Stain (N, 3, H, W) images in [0, 1], of any size. `fuse_style` is for real phase images only."""
         height, width = pixel_values.shape[-2:]
         x = padded(pixel_values.to(self.stem.weight.dtype), self.config.size_multiple)
-        x = activate(self.stem(x.contiguous(memory_format=torch.channels_last)))
+        # Channels last is faster everywhere but in a CPU's backward pass, where it takes twice as long.
+        layout = torch.contiguous_format if self.training and x.is_cpu else torch.channels_last
+        x = activate(self.stem(x.contiguous(memory_format=layout)))
         skips = []
         for level in self.encoder:
             x, skip = level(x)
@@ -104,7 +106,7 @@ class BitStainerModel(PreTrainedModel):
         x, style = self.bottleneck(x)
         hidden_states = (*skips, x) if output_hidden_states else None
         fused = self.fuse(style) if fuse_style else style
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=layout)
         for level in reversed(self.decoder):
             x = level(x, skips.pop(), fused)
         # The sigmoid is in float32: bf16 has only 128 steps between 0.5 and 1, where H&E is.

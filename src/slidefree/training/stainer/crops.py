@@ -60,16 +60,18 @@ def phase_domain(tiles: StainTiles, processor: BitStainerImageProcessor, mpp: fl
         return Domain(tiles.phase, [_scaled(stack.image, mpp) for stack in tiles.phase])
 
     def fill(folder: Path) -> None:
-        for number, stack in enumerate(tiles.phase):
-            view = stainer_view(stack.image.select_channels(channels), processor, mpp)[0]
-            with (folder / f"{number}.npy").open("wb") as file:
-                shape = view.depth, view.height, view.width
-                np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
+        """All in one file, as a dataset of 2D images has more of them than a process may keep open."""
+        shapes = []
+        with (folder / "values").open("wb") as file:
+            for stack in tiles.phase:
+                view = stainer_view(stack.image.select_channels(channels), processor, mpp)[0]
                 file.writelines(band.astype("<f2").tobytes() for band in view.bands(2048))
+                shapes.append((view.depth, view.height, view.width))
+        np.save(folder / "shapes.npy", shapes)
 
-    key = tiles.record["inputs"], tiles.record["settings"], tiles.rows.key, processor.to_dict(), mpp, channels
-    folder = cached("phase", key, fill, keep=6)
-    volumes = (np.load(folder / f"{number}.npy", mmap_mode="r") for number in range(len(tiles.phase)))
+    folder = cached("phase", (tiles.rows.key, processor.to_dict(), mpp, channels), fill, keep=6)
+    shapes = np.load(folder / "shapes.npy")
+    volumes = map(np.reshape, np.split(np.memmap(folder / "values", "<f2", "r"), shapes.prod(1).cumsum()[:-1]), shapes)
     views = [
         replace(open_image(volume, axes="ZYX", mpp=mpp), z_step=stack.image.z_step, source=stack.image.source)
         for volume, stack in zip(volumes, tiles.phase, strict=True)
@@ -77,7 +79,7 @@ def phase_domain(tiles: StainTiles, processor: BitStainerImageProcessor, mpp: fl
     return Domain(tiles.phase, views)
 
 
-def resting_level(crops: np.ndarray) -> float:
+def _resting_level(crops: np.ndarray) -> float:
     """What a place with nothing in it shows: the middle value of the flattest tenth of (N, S, S, 1) crops' blocks."""
     side = crops.shape[1] // 8
     blocks = crops[:, : 8 * side, : 8 * side].reshape(len(crops), side, 8, side, 8)
@@ -93,7 +95,7 @@ def has_dark_background(tiles: StainTiles, channels: str | None) -> bool:
         crops = Domain([stack], [image]).sample(min(64, image.height, image.width), 128)[..., :1]
         crops = crops[np.isfinite(crops).all((1, 2, 3))]
         low, high = np.percentile(crops, (1, 99)) if len(crops) else (0, 0)
-        votes.append(low < high / 2 and resting_level(crops) < low + 0.15 * (high - low))
+        votes.append(low < high / 2 and _resting_level(crops) < low + 0.15 * (high - low))
     return bool(np.mean(votes) > 0.5)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from slidefree.errors import InputError, reading, require
-from slidefree.inference.loading import COMPANION, quiet_transformers
+from slidefree.inference.loading import COMPANION, default_device, quiet_transformers
 from slidefree.models import BitStainerImageProcessor
 from slidefree.models.stainer import STAINERS, BitStainerConfig, CycleDiffusionConfig, CycleGanConfig, StableConfig
 from slidefree.progress import note
@@ -65,6 +65,10 @@ class Networks(nn.Module):
             for domain in "ab":
                 self.discriminators[domain] = critic = Discriminator(recipe.network, recipe.scale)
                 self.memories[domain] = Memories(recipe.network, critic.width, ab.config.tile_size)
+        if start is None and recipe.unit_gain and recipe.network == "uvcgan2":
+            for name, weight in self.generators.named_parameters():
+                if weight.ndim == 4 and ".decoder." not in name:  # The decoder normalises its own.
+                    nn.init.kaiming_normal_(weight, nonlinearity="relu" if weight.shape[-1] == 3 else "linear")
         self.register_buffer("best_score", torch.tensor(-torch.inf))
         self.register_buffer("styles_seen", torch.zeros(()))
         if start is not None:
@@ -72,7 +76,8 @@ class Networks(nn.Module):
             self.styles_seen += 100 * bool(getattr(ab, "fusion_weight", 0))
         self.average, self.best = (copy.deepcopy(ab).requires_grad_(False).eval() for _ in range(2))
         self.generators.train()
-        self.to(memory_format=torch.channels_last)
+        self.layout = torch.channels_last if default_device().type == "cuda" else torch.contiguous_format
+        self.to(memory_format=self.layout)
 
     def _companions(self) -> dict[str, nn.Module]:
         reverse = {"reverse": self.generators["ba"]} if "ba" in self.generators else {}

@@ -22,6 +22,7 @@ class StainerRecipe(LoopSettings):
     network: str = "uvcgan2"
     width: int = 48  # Of the generator's first level. All other networks scale with it.
     layers: int = 12  # Of its transformer.
+    unit_gain: bool = False  # Ours: He's start for the convolutions. From the paper's, a narrow net passes no signal.
     tile_size: int = 512  # Lowered to fit the dataset's tiles.
     finest_mpp: float = 0.0  # Ours: finer data is shrunk to this pixel size.
     background: str = "subtract"  # Or divide, none, or our auto: none where empty places are dark.
@@ -50,8 +51,7 @@ class StainerRecipe(LoopSettings):
     penalty_weight: float = 0.01
     fusion: tuple[float, float] = (1.0, 0.5)  # Its weight at the start, and ours at the end. The code keeps 1.
     prototype_momentum: float = 0.99  # Ours. With 1 it is the plain mean of all steps, as in the code.
-    polarity_weight: float = 0.0  # Ours: what stands out in the input is to be dark in the stain.
-    polarity_share: float = 0.5  # Of the steps, over which that weight falls to zero.
+    polarity_weight: float = 0.0  # Ours: what stands out in the input is to be dark. It falls to zero along a cosine.
     sampling_steps: int = 1000  # CycleDiffusion's.
 
     validation_features: str = "dinov2"  # As in `evaluate realism`. Only inception gives KID proper.
@@ -70,7 +70,6 @@ class StainerRecipe(LoopSettings):
             "discriminator_lr",
             "mask_size",
             "content_channels",
-            "polarity_share",
             "diameter",
         )
         check_positive(**{name: getattr(self, name) for name in positive})
@@ -131,12 +130,13 @@ _FINETUNE = replace(
     decay_share=0.5,
     average_momentum=0.995,
     use_average=True,
-    polarity_weight=2.0,
+    polarity_weight=4.0,
     validate_every=1000,
 )
 _QUICK = replace(
     _FINETUNE,
     width=12,
+    unit_gain=True,
     layers=1,
     tile_size=64,
     finest_mpp=0.5,

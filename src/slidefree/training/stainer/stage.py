@@ -24,7 +24,7 @@ class StainerStage(Objective):
         return self.crops(self.index, index, self.recipe.batch_size[self.index], rank, processes)
 
     def on_device(self, batch: Batch, name: str) -> Tensor:
-        return batch[name].to(self.networks.best_score.device, memory_format=torch.channels_last)
+        return batch[name].to(self.networks.best_score.device).contiguous(memory_format=self.networks.layout)
 
     def run(self, network: nn.Module, images: Tensor, **options: Any) -> Any:
         if self.recipe.gradient_checkpointing:

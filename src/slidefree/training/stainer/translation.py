@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from slidefree.training.distributed import mean_over_processes
 from slidefree.training.loop import Figures, Phase
 from slidefree.training.schedules import cosine
-from slidefree.training.stainer.crops import Crops, resting_level
+from slidefree.training.stainer.crops import Crops
 from slidefree.training.stainer.losses import (
     content_loss,
     gradient_penalty,
@@ -35,7 +35,6 @@ class Translation(StainerStage):
     def __init__(self, networks: Networks, crops: Crops) -> None:
         super().__init__(networks, crops, "translate")
         recipe, self.styled = self.recipe, self.recipe.network == "uvcgan2"
-        self.resting_level = resting_level(crops.phase.sample(min(crops.size, 64), 256))
         generating: list[Any] = [
             partial(self.cycle, "b"),
             partial(self.cycle, "a"),
@@ -55,7 +54,7 @@ class Translation(StainerStage):
     def before_step(self, step: int) -> Figures:
         recipe, progress = self.recipe, step / max(self.steps - 1, 1)
         self.rng = np.random.default_rng([recipe.seed, step])  # The same in every process.
-        self.weights["polarity"] = cosine(recipe.polarity_weight, 0, min(1, progress / recipe.polarity_share))
+        self.weights["polarity"] = cosine(recipe.polarity_weight, 0, progress)
         fusion = cosine(*recipe.fusion, progress)
         if self.styled:
             self.networks.generators["ab"].get_buffer("fusion_weight").fill_(fusion)
@@ -89,7 +88,9 @@ class Translation(StainerStage):
         if home == "a":
             terms["spread"] = there.images.detach().std((2, 3)).max()
             if recipe.polarity_weight:
-                terms["polarity"] = polarity_loss(real, there.images, self.resting_level)
+                terms["polarity"] = polarity_loss(
+                    real, there.images, flattened=self.crops.processor.background != "none"
+                )
         return terms
 
     def _content(self, home: str, real: tuple[Tensor, ...], translated: tuple[Tensor, ...]) -> Tensor:
