@@ -107,7 +107,7 @@ class Stainer:
         self, network: Network, band: np.ndarray, across: BlendAxis, advance: Callable[[int], object]
     ) -> Tensor:
         """One (h, X, 1) band stained and blended sideways, as (3, h, X)."""
-        pixels = torch.from_numpy(band[..., 0]).to(self.device, torch.float32)
+        pixels = torch.tensor(band[..., 0], dtype=torch.float32, device=self.device)
         weights = torch.from_numpy(across.weights).to(self.device)
         row = torch.zeros(3, *pixels.shape, device=self.device)
         batch = max(1, GPU_BATCH_PIXELS // (len(pixels) * across.size)) if self.device.type == "cuda" else 1

@@ -52,8 +52,8 @@ def feature_colours(features: np.ndarray) -> np.ndarray:
 def tile_map(
     picture: np.ndarray, coords: np.ndarray, colours: np.ndarray, extent: int, shape: tuple[int, int]
 ) -> np.ndarray:
-    """An RGB overview with each tile tinted in its colour, and overlaps in the mean of theirs."""
-    plain = _enlarged(picture)
+    """An overview in grey, with each tile tinted in its colour, and overlaps in the mean of theirs."""
+    plain = _enlarged(picture.mean(-1).astype(np.uint8))[..., None].repeat(3, -1)  # A dye's colour would falsify them.
     sums = np.zeros((*plain.shape[:2], 4), np.float32)
     counted = np.column_stack([colours, np.ones(len(colours))])
     for (left, top, right, bottom), colour in zip(_boxes(plain, coords, extent, shape), counted, strict=True):
