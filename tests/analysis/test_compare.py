@@ -23,7 +23,7 @@ def test_encoders_share_folds_and_transfer_is_scored_on_unseen_patients(planted,
         modalities="he,he,fluorescence",
         epochs=8,
         lr=1e-3,
-        folds=2,
+        folds=3,
     )
 
     assert [(row["encoder"], row["trained_on"], row["tested_on"], row["slides"]) for row in rows] == [
