@@ -59,6 +59,7 @@ def tuned(start, balls):
 
 def test_fine_tuning_teaches_cellpose_the_users_nuclei(tuned):
     assert tuned[1]["before"][0]["f1"] < 0.1 and tuned[1]["after"][0]["f1"] > 0.9
+    assert f"| f1 | {tuned[1]['after'][0]['f1']:.4g} |" in (tuned[0] / "README.md").read_text()
 
 
 @pytest.mark.parametrize("views", ["xy", "all"])

@@ -16,7 +16,12 @@ from huggingface_hub.repocard import metadata_load
 from slidefree import __version__
 
 CARD, CURVES, REPOSITORY = "README.md", "curves.png", "YOUR-ORG/YOUR-REPOSITORY"  # `publish` fills that in.
-TASKS = {"simpler": "image-feature-extraction", "stainer": "image-to-image", "classifier": "image-classification"}
+TASKS = {
+    "simpler": "image-feature-extraction",
+    "stainer": "image-to-image",
+    "classifier": "image-classification",
+    "segmenter": "image-segmentation",
+}
 STAMP = re.compile(r"<!-- slidefree (\w+) -->\n\Z")
 
 
@@ -66,7 +71,7 @@ def model_card(facts: ModelFacts) -> str:
         for name, value in facts.scores.items()
     ]
     metadata = ModelCardData(
-        library_name="transformers",
+        library_name=None if facts.kind == "segmenter" else "transformers",
         pipeline_tag=TASKS[facts.kind],
         tags=["slidefree", "pathology", facts.kind],
         model_name=REPOSITORY if results else None,

@@ -9,13 +9,14 @@ import torch
 
 from slidefree.data.splits import Member, assign_splits
 from slidefree.errors import InputError, TrainingError, check_positive, check_seed
+from slidefree.hub.cards import CARD, ModelFacts, inherited, model_card, write_card
 from slidefree.imaging import Image, open_image
 from slidefree.imaging.image import Channels
 from slidefree.imaging.nuclei.basins import without_specks
 from slidefree.imaging.nuclei.labels import read_labels
 from slidefree.imaging.nuclei.signal import modality_of, nuclear_signal
 from slidefree.imaging.resample import resize_array, resize_labels
-from slidefree.inference.cellpose import WEIGHTS, network_shape, normalised
+from slidefree.inference.cellpose import REPOSITORY, WEIGHTS, network_shape, normalised
 from slidefree.inference.nuclei import Segmenter, spacing_of
 from slidefree.metrics.nuclei import nuclei_scores
 from slidefree.outputs import check_command, staged_folder, write_json
@@ -49,7 +50,7 @@ def train_nuclei(
     """
     check_positive(epochs=epochs, lr=lr)
     check_seed(seed)
-    check_command(Path(out), "train nuclei", [WEIGHTS, "metrics.json"])
+    check_command(Path(out), "train nuclei", [WEIGHTS, "metrics.json", CARD])
     rows, segmenter = read_table(Path(data), ("image", "labels")), Segmenter("cellpose", init, diameter)
     splits = assign_splits(
         [Member(row["patient"] or row["image"], row["split"], f"{data}, line {row.line}") for row in rows]
@@ -94,4 +95,15 @@ def train_nuclei(
         Path(file).replace(staged / WEIGHTS)
         Path(file).parent.rmdir()
         write_json(staged / "metrics.json", results := results | {"after": scores()})
+        facts = ModelFacts(
+            kind="segmenter",
+            data={"Training planes": len(planes), "Held-out images": len(held)},
+            recipe=record["settings"],
+            scores={key: np.mean([each[key] for each in results["after"]]) for key in ("dice", "f1") if held},
+            scored_on="held-out",
+            origin={"license": "unknown"}
+            if init and Path(init).is_file()
+            else inherited(os.fspath(init or REPOSITORY)),
+        )
+        write_card(staged, model_card(facts), Path(out))
     return results
