@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def train_nuclei(
             kind="segmenter",
             data={"Training planes": len(planes), "Held-out images": len(held)},
             recipe=record["settings"],
-            scores={key: np.mean([each[key] for each in results["after"]]) for key in ("dice", "f1") if held},
+            scores={key: fmean(each[key] for each in results["after"]) for key in ("dice", "f1") if held},
             scored_on="held-out",
             origin={"license": "unknown"}
             if init and Path(init).is_file()
