@@ -40,6 +40,11 @@ def _inception(weights: str | os.PathLike[str] | None) -> Extractor:
     return lambda tiles: network(torch.from_numpy(tiles).to(default_device()).permute(0, 3, 1, 2))[0].cpu().numpy()
 
 
+def distance_names(features: str) -> tuple[str, str]:
+    """What the Fréchet and the kernel distance are called on these features."""
+    return ("fid", "kid") if features == INCEPTION else ("frechet_distance", "kernel_distance")
+
+
 def load_extractor(features: str, weights: str | os.PathLike[str] | None = None) -> tuple[Extractor, str]:
     """The function and its name, for "inception", "dinov2", or any encoder's folder or Hub name."""
     if features.casefold() == INCEPTION:

@@ -14,7 +14,7 @@ from slidefree.errors import InputError, check_positive
 from slidefree.imaging import Image, ImageSource, open_image
 from slidefree.imaging.readers import images_in, is_zarr
 from slidefree.imaging.resample import resized, to_dtype
-from slidefree.inference.image_features import INCEPTION, Extractor, load_extractor
+from slidefree.inference.image_features import INCEPTION, Extractor, distance_names, load_extractor
 from slidefree.intensity import apply_window, full_scale_window
 from slidefree.metrics.realism import frechet_distance, kernel_distance
 from slidefree.parallel import map_ahead
@@ -137,7 +137,7 @@ def evaluate_realism(
 
     rng, size = np.random.default_rng(0), min(len(ours), len(theirs) // 2)
     some, (first, second) = rng.permutation(ours)[:size], np.split(rng.permutation(theirs)[: 2 * size], 2)
-    frechet, kernel = ("fid", "kid") if name == INCEPTION else ("frechet_distance", "kernel_distance")
+    frechet, kernel = distance_names(name)
     result: dict[str, Any] = {"features": name, "fake_tiles": len(ours), "real_tiles": len(theirs)}
     result |= {"tile_shape": [height, width], "floor_size": size}
     for suffix, pair in (("", (ours, theirs)), ("_floor", (first, second)), ("_at_floor_size", (some, second))):

@@ -14,7 +14,7 @@ from slidefree.imaging.image import Level
 from slidefree.imaging.nuclei.labels import looks_like_labels, read_labels
 from slidefree.imaging.resample import resize_labels
 from slidefree.imaging.write import Grid, collect_bands
-from slidefree.inference.image_features import INCEPTION, Extractor
+from slidefree.inference.image_features import Extractor, distance_names
 from slidefree.inference.nuclei import Segmenter, spacing_of
 from slidefree.inference.stainer import Stainer
 from slidefree.metrics.nuclei import nuclei_scores
@@ -78,7 +78,7 @@ class Judge:
         """The scores, and the stain of `inputs`."""
         stained, scores = _stained(stainer, open_image(self.inputs[..., 0], axes="ZYX")), {}
         if self.features:
-            names = ("fid", "kid") if self.features[1] == INCEPTION else ("frechet_distance", "kernel_distance")
+            names = distance_names(self.features[1])
             sides = self._embedded(stained), self._real_features
             scores = dict(zip(names, (frechet_distance(*sides), kernel_distance(*sides)[0]), strict=True))
         volumes: list[dict[str, Any]] = []
