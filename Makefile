@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test stress lint
 
 setup: .venv/installed
 
@@ -15,6 +15,9 @@ demo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+stress: setup
+	SLIDEFREE_KILLS=13 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/robustness
 
 lint: setup
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def main() -> None:
     seconds, model = timed(lambda: slidefree.train_simpler(data=train, out=work / "model", recipe="quick", init=START))
     print(f"training: {seconds / 60:.1f} min", flush=True)
     print(slidefree.evaluate_alignment(model=model, data=test), flush=True)
-    tiles = PairedTiles(test, "test")
+    tiles = PairedTiles.open(test, "test")
     he, sim = embed_pairs(Encoder(model), tiles, tiles.paired, None)
     hits, slides = partner_ranks(sim, he)[0] == 1, np.array(tiles.rows.column("slide"))
     print(

@@ -10,6 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
@@ -47,4 +50,22 @@ def run_cli(*arguments: object) -> tuple[float, float]:
 
 
 def report(name: str, seconds: float, reference: float, remark: str = "") -> None:
-    print(f"{name:<46}{seconds:8.2f} s {reference / seconds:6.2f}x  {remark}", flush=True)
+    print(f"{name:<58}{seconds:8.2f} s {reference / seconds:6.2f}x  {remark}", flush=True)
+
+
+def psnr(a: np.ndarray, b: np.ndarray) -> float:
+    """Of 8-bit pictures, up to 99 dB."""
+    return float(10 * np.log10(255**2 / max(np.mean((a.astype(np.float32) - b) ** 2), 8.2e-6)))
+
+
+def least_cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
+
+
+def matrix_peak(device: torch.device) -> float:
+    """FLOP/s of a large matrix product: in bf16 on a GPU, and in fp32 on a CPU."""
+    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    x = torch.randn(side, side, dtype=dtype, device=device)
+    rate = 2 * side**3 / min(timed(lambda: (x @ x)[0, 0].item())[0] for _ in range(5))
+    print(f"peak: {rate / 1e9:.0f} GFLOP/s", flush=True)
+    return rate

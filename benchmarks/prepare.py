@@ -10,21 +10,16 @@ from skimage.restoration import richardson_lucy
 
 import slidefree
 from benchmarks.common import parser, report, timed
-from slidefree.data.simulator import slides
-from slidefree.data.simulator.anatomy import Specimen
-from slidefree.data.simulator.patients import Patient
+from benchmarks.inputs import simulated_pair
 from slidefree.imaging.optics import widefield_psf
 from slidefree.imaging.write import write_image
 from slidefree.provenance import make_record
 
 
 def tiles(work: Path, side: int) -> None:
-    rng = np.random.default_rng(0)
-    specimen = Specimen(
-        rng, Patient.draw("a", rng), side=side * slides.MPP, z_range=slides.Z_RANGE, tumour=0.2, bounded=True
-    )
-    for name, image in (("he", slides.he_slide(specimen, 0)), ("sim", slides.sim_slide(specimen, 1))):
-        write_image(work / f"{name}.ome.tif", image, make_record("simulate"))
+    rng, images = np.random.default_rng(0), simulated_pair(side)[1]
+    for name in ("he", "sim"):
+        write_image(work / f"{name}.ome.tif", images[name], make_record("simulate"))
     (work / "pairs.csv").write_text("he,sim\nhe.ome.tif,sim.ome.tif\n")
     build = slidefree.dataset_pairs
     seconds, out = timed(lambda: build(work / "pairs.csv", out=work / "tiles"))

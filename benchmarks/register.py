@@ -12,9 +12,8 @@ from skimage.metrics import normalized_mutual_information
 import slidefree
 from benchmarks.common import parser, run_cli, timed
 from benchmarks.distortion import distort, errors_px, tissue_points
+from benchmarks.inputs import simulated_pair
 from slidefree.data.simulator import slides
-from slidefree.data.simulator.anatomy import Specimen
-from slidefree.data.simulator.patients import Patient
 from slidefree.imaging.transform import Transform
 from slidefree.imaging.write import write_image
 from slidefree.provenance import make_record
@@ -71,11 +70,8 @@ def cores(folder: Path, seed: int) -> None:
 
 
 def large(work: Path, side: int) -> None:
-    rng = np.random.default_rng(0)
-    patient = Patient.draw("large", rng)
-    specimen = Specimen(rng, patient, side=side * slides.MPP, z_range=slides.Z_RANGE, tumour=0.2, bounded=True)
-    he, truth = slides.remounted(slides.he_slide(specimen, 0), patient.glass, rng)
-    for name, image in (("sim", slides.sim_slide(specimen, 1)), ("he", he)):
+    (specimen, images, truth), rng = simulated_pair(side), np.random.default_rng(0)
+    for name, image in (("sim", images["sim"]), ("he", images["remounted"])):
         if not (work / f"{name}{side}.ome.tif").exists():
             write_image(work / f"{name}{side}.ome.tif", image, make_record("simulate"), description=name)
     with tempfile.TemporaryDirectory(dir=work) as out:

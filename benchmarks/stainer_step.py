@@ -7,8 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,8 +21,11 @@ from slidefree.inference.loading import default_device
 from slidefree.provenance import make_record
 from slidefree.training.loop import start_run
 from slidefree.training.recipe import load_recipe
+from slidefree.training.stainer.crops import Crops
+from slidefree.training.stainer.domains import Domain
+from slidefree.training.stainer.networks import Networks
 from slidefree.training.stainer.recipes import RECIPES
-from slidefree.training.stainer.setup import Setup
+from slidefree.training.stainer.translation import Translation
 
 # The authors' own content loss, so that both sides compute the same.
 CHANGES = {"content_target": "real", "content_weight": 0.5, "batch_size": 1, "fusion": 1, "log_every": 1}
@@ -102,13 +107,15 @@ def main() -> None:
     arguments.add_argument("--tile-size", type=int, default=512)
     arguments.add_argument("--repeats", type=int, default=1, help="the last is reported; give 3 on a GPU")
     options = arguments.parse_args()
-    plain, data, device = baseline(options.shared, "plain_stainer"), options.shared / "data", default_device()
-    recipe = load_recipe("paper", RECIPES, CHANGES | {"tile_size": options.tile_size, "steps": (0, 1)})
+    plain, device, size = baseline(options.shared, "plain_stainer"), default_device(), options.tile_size
+    recipe = load_recipe("paper", RECIPES, CHANGES | {"tile_size": size, "steps": (0, 1)})
+    processor, rng = slidefree.BitStainerImageProcessor(), np.random.default_rng(0)
+    pictures = (ndimage.gaussian_filter(rng.random((size, size, count)), (1, 1, 0)) for count in (1, 3))
+    domains = [Domain.of([slidefree.open_image(picture, axes="YXC")]) for picture in pictures]
+    crops = Crops(*domains, processor, size, recipe, [], np.ones(3))
     with tempfile.TemporaryDirectory() as folder:
-        images = {"volumes": data / "phase-dapi-neurons/phase_z06.png", "he": data / "monuseg-sample/01_he.tif"}
-        tiles = slidefree.dataset_histobit3d(**images, out=Path(folder, "tiles"), volume_mpp=0.25, he_mpp=0.25)
         for repeat in range(options.repeats):
-            stage = Setup(tiles, recipe).translation()
+            stage = Translation(Networks(recipe, None, processor, cycles=True, tile_size=size, mpp=0.25), crops)
             nets = {name: plain.random_weights(seed=seed) for seed, name in enumerate(("ab", "ba"))}
             for name, weights in nets.items():
                 stage.networks.generators[name].load_state_dict(

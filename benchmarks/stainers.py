@@ -1,4 +1,4 @@
-"""What the quick stainer learns without pairs: on simulated BIT, on two real modalities, and from five seeds."""
+"""The paper's table on simulated BIT, and what the quick stainer learns from two real modalities without pairs."""
 
 from pathlib import Path
 
@@ -8,43 +8,19 @@ from scipy import ndimage
 
 import slidefree
 from benchmarks.common import parser, timed
-from slidefree.tables import read_table
-
-SCORES = "dice", "hd95_um", "f1", "mean_volume_um3", "true_mean_volume_um3"
+from benchmarks.volumes import simulated_tiles
 
 
 def train(tiles: Path, out: Path, changes: dict[str, object]) -> Path:
-    seconds, model = timed(lambda: slidefree.train_stainer(data=tiles, out=out, recipe="quick", **changes))
+    seconds, model = timed(lambda: slidefree.train_stainer(data=tiles, out=out, **{"recipe": "quick"} | changes))
     print(f"{out.name}: trained in {seconds / 60:.1f} min", flush=True)
     return model
-
-
-def simulated_tiles(work: Path) -> tuple[Path, Path]:
-    """The true nuclei stand in for fluorescence. Only validation and scoring read them."""
-    cohort = slidefree.simulate(out=work / "cohort", preset="benchmark", parts="volumes")
-    parts = {
-        "volumes": "volumes/bit",
-        "he": "volumes/he",
-        "fluorescence": "truth/nuclei",
-        "splits": "volumes/splits.csv",
-    }
-    return cohort, slidefree.dataset_histobit3d(out=work / "simulated", **{k: cohort / v for k, v in parts.items()})
-
-
-def simulated(work: Path, _: Path, changes: dict[str, object]) -> None:
-    cohort, tiles = simulated_tiles(work)
-    model, scores = train(tiles, work / "simulated-stainer", changes), []
-    for row in read_table(cohort / "volumes/splits.csv", ["name"]):
-        if row["split"] == "test" and (volume := cohort / f"volumes/bit/{row['name']}.ome.tif").exists():
-            stain, truth = slidefree.stain(volume, model=model), cohort / "truth/nuclei" / volume.name
-            scores.append(slidefree.evaluate_nuclei(stain, truth, segmenter="classical"))
-    print({name: round(np.mean([each[name] for each in scores]).item(), 3) for name in SCORES})
 
 
 def table(work: Path, _: Path, changes: dict[str, object]) -> None:
     tools = {"features": "dinov2", "segmenter": "classical", "tiles": 128}
     for row in slidefree.ablate_stainer(
-        data=simulated_tiles(work)[1], out=work / "table", recipe="quick", **tools | changes
+        data=simulated_tiles(work), out=work / "table", recipe="quick", **tools | changes
     ):
         print(row)
 
@@ -87,7 +63,7 @@ def autofluorescence(work: Path, data: Path, changes: dict[str, object]) -> None
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (simulated, table, dapi, autofluorescence, seeds)}
+    parts = {part.__name__: part for part in (table, dapi, autofluorescence, seeds)}
     arguments = parser(__doc__)
     arguments.add_argument("work", type=Path, help="folder for the datasets and the runs; a rerun resumes")
     arguments.add_argument("parts", nargs="+", choices=parts)

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torchvision import transforms
 
-import slidefree
 from benchmarks.common import parser, report
 from slidefree.data.paired_tiles import PairedTiles
 from slidefree.inference.loading import default_device
@@ -26,6 +25,25 @@ from slidefree.training.simpler.losses import nt_xent_loss
 from slidefree.training.simpler.networks import Networks
 from slidefree.training.simpler.objective import SimplerStage
 from slidefree.training.simpler.recipes import RECIPES, SimplerRecipe
+
+
+class GeneratedRows(list):
+    """Stands in for a dataset, whose libraries a minimal environment lacks."""
+
+    def __init__(self) -> None:
+        rng, self.record = np.random.default_rng(0), {"settings": {"tile_size": 256, "tile_mpp": 0.5}}
+        for number in range(64):
+            sides = {"he": rng.integers(256, size=(256, 256, 3), dtype=np.uint8)}
+            sides["sim"] = rng.integers(4096, size=(256, 256, 2), dtype=np.uint16)
+            row = {"slide": str(number // 16), "x": 256 * (number % 4), "y": 256 * (number // 4), "extent": 256}
+            row |= {"he_window": [[0] * 3, [255] * 3], "sim_window": [[0] * 2, [4095] * 2]}
+            self.append(row | sides | {f"{side}_shape": pixels.shape for side, pixels in sides.items()})
+
+    def column(self, name: str) -> list:
+        return [row[name] for row in self]
+
+    def __getitem__(self, index: int) -> dict:
+        return dict(super().__getitem__(index))
 
 
 def plain_step(networks: Networks, tiles: PairedTiles, recipe: SimplerRecipe) -> Callable[[], None]:
@@ -130,10 +148,7 @@ def main() -> None:
     recipe = replace(recipe, steps=(1 if options.each_stage else options.steps + 1,) * 4)
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        slidefree.simulate(out=work / "cohort", parts="slides")
-        rows = [f"cohort/slides/he/C00{n}a.ome.tif,cohort/slides/sim/C00{n}a.ome.tif,train" for n in range(1, 9)]
-        (work / "pairs.csv").write_text("\n".join(["he,sim,split", *rows]))
-        tiles = PairedTiles(slidefree.dataset_pairs(work / "pairs.csv", out=work / "tiles", aligned=True), "train")
+        tiles = PairedTiles(GeneratedRows(), "train")
         networks = Networks(recipe, tiles)
         if options.each_stage:
             for stage in (1, 2, 3, 4):

@@ -174,4 +174,4 @@ def volumes(tmp_path_factory, simulated):
 def tiny_stain():
     sizes = {"width": 3, "layers": 1, "tile_size": 32, "mask_size": 8, "sampling_steps": 2, "validation_tiles": 4}
     loop = {"steps": 3, "batch_size": 2, "checkpoint_every": 1, "log_every": 1, "precision": "fp32"}
-    return sizes | loop | {"validation_features": "none"}
+    return sizes | loop | {"validation_features": "none", "phantoms": 0, "guidance_share": 0}

@@ -2,8 +2,11 @@
 
 import csv
 import os
+import socket
 import subprocess
 import sys
+import traceback
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -36,6 +39,18 @@ def tiny_stainer(seed=0, **fields):
         model.style_prototype.normal_()
         model.fusion_weight.fill_(0.5)
     return model
+
+
+def tiny_deep_stainer(folder, offsets=(-2, -1, 1, 2), focus_sign=1, **fields):
+    """A compact one that looks at neighbouring slices, saved with its processor."""
+    from slidefree import BitStainerImageProcessor
+    from slidefree.models.stainer import CompactStainerConfig, CompactStainerModel
+
+    torch.manual_seed(0)
+    config = CompactStainerConfig(widths=(8, 8), dilations=(1,), context_slices=len(offsets), **fields)
+    CompactStainerModel(config).save_pretrained(folder)
+    BitStainerImageProcessor(background_sigma=6, context_offsets=offsets, focus_sign=focus_sign).save_pretrained(folder)
+    return folder
 
 
 def texture(shape, sigma=3.0, seed=0):
@@ -91,6 +106,35 @@ def run_python(code, *arguments, **environment):
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=kept)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def launch_two(*command):
+    """On two CPU processes, as `accelerate launch` starts them. Returns what they print."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    two = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}".split()
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, *two, *command], env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def run_limited(name, arguments, options, max_bytes, errors):
+    """`slidefree.<name>` in a child whose files cannot grow past `max_bytes`, as on a full disk."""
+    import resource
+
+    import slidefree
+
+    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes or resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    try:
+        getattr(slidefree, name)(*arguments, **options)
+    except BaseException as error:
+        errors.put(str(error) if isinstance(error, slidefree.InputError) else traceback.format_exc())
+        sys.exit(1)
 
 
 def save_bag(path, features, *, encoder="uni_v1", extent=512):

@@ -50,6 +50,7 @@ _HOMES = {
     "workflows.evaluate": ("evaluate_alignment",),
     "workflows.mil": ("mil_train", "mil_predict"),
     "workflows.compare": ("mil_compare",),
+    "inference.live": ("LiveStainer",),
     "analysis.search": ("TileIndex",),
     "workflows.nuclei": ("nuclei", "evaluate_nuclei"),
     "workflows.realism": ("evaluate_realism",),

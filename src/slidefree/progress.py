@@ -1,10 +1,13 @@
 """Notes and progress bars, all on standard error."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tqdm import tqdm
+
+Item = TypeVar("Item")
 
 
 def note(message: str) -> None:
@@ -25,3 +28,9 @@ def progress(description: str | None, total: int, unit: str, *, done: int = 0) -
         disable=description is None,
     ) as bar:
         yield bar.update
+
+
+def counted(items: Iterable[Item], advance: Callable[[int], object], each: int = 1) -> Iterator[Item]:
+    for item in items:
+        advance(each)
+        yield item

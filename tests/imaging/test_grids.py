@@ -30,8 +30,11 @@ def test_a_level_is_used_only_if_it_has_the_detail(tmp_path):
 
 
 def test_blend_weights_sum_to_one_at_every_pixel():
-    for length in [1, 40, 511, 512, 513, 972, 973, 1302, 1866, *np.random.default_rng(0).integers(1, 9000, 50)]:
-        axis, total = blend_axis(length, 512), np.zeros(length)
+    rng = np.random.default_rng(0)
+    for cells in [1, 40, 511, 512, 513, 972, 973, 1302, 1866, *rng.integers(1, 3000, 200)]:
+        stride, tile, overlap = rng.choice([1, 4, 16]), rng.choice([16, 64, 512]), rng.uniform(0, 0.75)
+        axis, total = blend_axis(cells * stride, tile, min_overlap=overlap, stride=stride), np.zeros(cells * stride)
+        assert not (np.array(axis.starts) % stride).any()
         for start, weight in zip(axis.starts, axis.weights, strict=True):
             total[start : start + axis.size] += weight
 

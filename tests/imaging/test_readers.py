@@ -129,17 +129,26 @@ def test_a_truncated_stack_is_reported_and_never_read_short(tmp_path, options):
         open_image(path).volume()
 
 
-def test_a_damaged_jpeg_tile_is_reported(tmp_path):
+@pytest.mark.parametrize("rest", [0, 0.4])
+def test_a_damaged_jpeg_tile_is_reported(tmp_path, rest):
     path = tmp_path / "a.tif"
     tifffile.imwrite(path, he_scene(), tile=(256, 256), compression="jpeg")
     with tifffile.TiffFile(path) as file:
         offset, count = file.pages[0].dataoffsets[4], file.pages[0].databytecounts[4]
     with path.open("r+b") as file:
         file.seek(offset + count // 2)
-        file.write(bytes(count - count // 2))
+        file.write(bytes(count - count // 2 - int(rest * count)))
 
     with pytest.raises(InputError, match=r"a\.tif.*x=256, y=256"):
         open_image(path).plane()
+
+
+@pytest.mark.parametrize("colours", [{"photometric": "rgb"}, {"compressionargs": {"outcolorspace": "rgb"}}, None])
+def test_jpeg_tiles_equal_tifffiles(tmp_path, colours):
+    pixels = he_scene()[..., slice(None) if colours else 0]
+    tifffile.imwrite(tmp_path / "a.tif", pixels, tile=(256, 256), compression="jpeg", **colours or {})
+
+    np.testing.assert_array_equal(open_image(tmp_path / "a.tif").plane().squeeze(), tifffile.imread(tmp_path / "a.tif"))
 
 
 def test_each_stored_tile_is_decoded_once_across_threads(tmp_path, monkeypatch):

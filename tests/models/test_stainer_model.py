@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from slidefree import BitStainerConfig, BitStainerModel
 from slidefree.models.stainer.layers_bit_stainer import ModulatedConv, UpsampleConv
 from slidefree.models.stainer.modeling_bit_stainer import adain
+from slidefree.models.stainer.winograd import winograd
 from tests.support import tiny_stainer
 
 
@@ -51,3 +52,14 @@ def test_fusion_acts_only_when_asked_and_weighted():
 
     assert fused.shape == x.shape and (fused - unfused).abs().max() > 1e-3
     torch.testing.assert_close(model(x).images, unfused)
+
+
+def test_winograds_convolution_and_its_gradients_equal_the_direct_ones():
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 8, 12), (7, 5, 3, 3), (7,))]
+
+    ours, direct = winograd(*inputs), torch.nn.functional.conv2d(*inputs, padding=1)
+
+    torch.testing.assert_close(ours, direct, atol=1e-4, rtol=0)
+    gradients = (torch.autograd.grad(y.sin().sum(), inputs) for y in (ours, direct))
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=0)

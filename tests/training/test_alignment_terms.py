@@ -37,7 +37,7 @@ def test_stochastic_depth_computes_only_the_kept_samples_and_is_unbiased():
 
 
 def test_a_group_comes_from_one_slide_and_an_epoch_repeats_no_tile(tiles):
-    paired = PairedTiles(tiles, "train")
+    paired = PairedTiles.open(tiles, "train")
     paired.slides = np.arange(len(paired.rows)) % 3
 
     order = PairBatches(paired, None, replace(RECIPES["quick"], slide_group=4), 3)._order(np.random.default_rng(0))

@@ -20,7 +20,7 @@ from slidefree.training.stainer.setup import Setup
 @pytest.fixture
 def make_stage(volumes, tiny_stain):
     def make(recipe="paper", **changes):
-        stage = Setup(volumes, load_recipe(recipe, RECIPES, tiny_stain | changes)).translation()
+        stage = Setup(volumes, load_recipe(recipe, RECIPES, tiny_stain | changes)).objective("translate")
         with torch.no_grad():
             for name, parameter in stage.networks.generators.named_parameters():
                 if name.endswith("gate"):

@@ -257,7 +257,7 @@ def test_unpaired_slides_join_the_first_two_stages_only(tmp_path, simulated, tin
 def test_a_shifted_tile_is_that_region_of_the_slide(tmp_path, simulated):
     sim = simulated / "slides/sim/C001a.ome.tif"
     (tmp_path / "t.csv").write_text(f"he,sim\n{simulated}/slides/he/C001a.ome.tif,{sim}")
-    tiles = PairedTiles(
+    tiles = PairedTiles.open(
         slidefree.dataset_pairs(tmp_path / "t.csv", out=tmp_path / "tiles", tile_size=64, aligned=True), "train"
     )
 

@@ -1,8 +1,5 @@
 import json
-import os
 import runpy
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,12 +12,12 @@ from safetensors.torch import load_file
 import slidefree
 from slidefree.data.stain_tiles import StainTiles
 from slidefree.training.recipe import load_recipe
-from slidefree.training.stainer.crops import has_dark_background
+from slidefree.training.stainer.domains import has_dark_background
 from slidefree.training.stainer.recipes import METHODS, RECIPES
 from slidefree.training.stainer.setup import Setup
 from slidefree.training.stainer.stage import StainerStage
 from slidefree.workflows.stain_scores import Judge
-from tests.support import as_options, fluorescence_scene, he_scene, read_csv, run_python, save_ome, texture
+from tests.support import as_options, fluorescence_scene, he_scene, launch_two, read_csv, run_python, save_ome, texture
 
 SCRIPTS = Path(__file__).parents[2] / "training_scripts"
 
@@ -108,23 +105,15 @@ def saving(self, *arguments):
 Translation.after_step = saving
 slidefree.train_stainer(**settings)
 """)
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
     job = tiny_stain | {
         "data": str(volumes),
         "out": str(tmp_path / "out"),
         "accumulation": 2,
         "gradient_checkpointing": True,
     }
-    two = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}".split()
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
 
-    done = subprocess.run(
-        [sys.executable, *two, tmp_path / "job.py", json.dumps(job)], env=environment, capture_output=True, timeout=200
-    )
+    launch_two(tmp_path / "job.py", json.dumps(job))
 
-    assert done.returncode == 0, done.stderr.decode()
     torch.testing.assert_close(*(load_file(tmp_path / f"out/rank{rank}") for rank in (0, 1)), rtol=0, atol=0)
 
 
@@ -132,7 +121,7 @@ def test_the_best_validation_is_kept(tmp_path, volumes, tiny_stain, monkeypatch)
     dice, seen = iter([0.2, 0.7, 0.4]), []
 
     def judge(self, stainer):
-        seen.append(stainer.module.model.head.weight.clone())
+        seen.append(stainer.routes.model.head.weight.clone())
         return {"dice": next(dice)}, self.real
 
     monkeypatch.setattr(Judge, "__call__", judge)

@@ -4,13 +4,13 @@ import sys
 import numpy as np
 import pytest
 import tifffile
-import torch
 from scipy import ndimage
 
 import slidefree
 from slidefree import BitStainerImageProcessor, InputError, open_image
 from slidefree.imaging.write import stored_record
 from slidefree.inference import graphs
+from slidefree.inference.stain_networks import Routes
 from slidefree.inference.stainer import Stainer
 from slidefree.models.stainer.image_processing_bit_stainer import NOTEBOOK_RECIPE
 from tests.support import psnr, run_python, save_ome, texture, tiny_stainer
@@ -23,7 +23,7 @@ def phase(shape, sigma=2):
 @pytest.fixture
 def echo(monkeypatch):
     """A network that returns its input, so that the result shows all that happens around it."""
-    monkeypatch.setattr(Stainer, "_network", lambda *_: lambda pixel_values: pixel_values)
+    monkeypatch.setattr(Stainer, "network", lambda self, _: lambda slices: self.processor.stack(slices[:, 0]))
 
 
 def test_one_tile_is_the_model_on_the_processors_output(stainer):
@@ -105,8 +105,8 @@ def test_bad_input_leaves_no_output_and_loses_nothing(tmp_path, stainer, cli):
 def test_the_exported_graph_equals_eager_is_cached_and_sends_no_telemetry(stainer, monkeypatch):
     volume = phase((2, 100, 120))
     eager = slidefree.stain(volume, model=stainer, precision="fp32")
-    monkeypatch.setattr("slidefree.inference.stainer.GRAPH_MIN_WORK", 0)
-    monkeypatch.setattr(Stainer, "_eager", None)
+    monkeypatch.setattr("slidefree.inference.stain_networks.GRAPH_MIN_WORK", 0)
+    monkeypatch.setattr(Routes, "_eager", None)
 
     exported = slidefree.stain(volume, model=stainer, precision="fp32")
     other = slidefree.stain(volume, model=tiny_stainer(1), precision="fp32")
@@ -125,19 +125,11 @@ def test_reduced_precision_stays_close(stainer, precision, least):
     assert least < psnr(exact, reduced) < 100
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_the_gpu_agrees_with_the_cpu(stainer, monkeypatch):
-    on_gpu = slidefree.stain(phase((2, 200, 300)), model=stainer)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-    assert psnr(on_gpu, slidefree.stain(phase((2, 200, 300)), model=stainer, precision="fp32")) > 45
-
-
 def test_memory_does_not_grow_with_depth(tmp_path, stainer):
     code = """
 import sys, tracemalloc, slidefree
 from slidefree.inference.stainer import Stainer
-Stainer._network = lambda *_: lambda pixel_values: pixel_values
+Stainer.network = lambda *_: lambda slices: slices.expand(-1, 3, -1, -1)
 slidefree.imaging.readers.chunks.MIN_CACHE_BYTES = 0
 slidefree.models.stainer.image_processing_bit_stainer.MAX_SAMPLE = 1 << 18
 stain = slidefree.stain

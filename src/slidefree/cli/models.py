@@ -60,7 +60,8 @@ def stain(
     channels: Channels = None,
     axes: Axes = None,
     precision: Precision = "auto",
-    viewer: Annotated[Path | None, Option(help="X.html, to swipe between the input and the stain.")] = None,
+    doubt: Annotated[bool, Option("--doubt", help="Also map where it guesses, into X.doubt.ome.tif.")] = False,
+    viewer: Annotated[Path | None, Option(help="X.html, to swipe between input and stain, with the doubt.")] = None,
 ) -> None:
     """Stain a slide-free volume as virtual H&E.
 

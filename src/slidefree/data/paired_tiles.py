@@ -19,16 +19,20 @@ def pair_splits(folder: Path) -> list[str]:
 
 
 class PairedTiles:
-    def __init__(self, folder: Path, split: str) -> None:
+    @classmethod
+    def open(cls, folder: Path, split: str) -> "PairedTiles":
         pair_splits(folder)
-        self.rows = TileDataset(folder, split)
+        return cls(TileDataset(folder, split), split)
+
+    def __init__(self, rows: TileDataset, split: str) -> None:
+        self.rows = rows
         shapes = {side: self.rows.column(f"{side}_shape") for side in SIDES}
         self.having = {side: np.flatnonzero([shape is not None for shape in shapes[side]]) for side in SIDES}
         self.paired = np.intersect1d(self.having["he"], self.having["sim"])
         counts = {shape[2] for shape in shapes["sim"] if shape}
         if len(counts) != 1 or not len(self.having["he"]):
             raise InputError(
-                f"{folder}: its {split} split needs H&E, and slide-free tiles that all have the same channels. "
+                f"{rows.folder}: its {split} split needs H&E, and slide-free tiles that all have the same channels. "
                 "Build it again with more pairs, or with --channels."
             )
         self.channels: int = counts.pop()

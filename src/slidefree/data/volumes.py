@@ -13,6 +13,7 @@ from slidefree.data.splits import Member, assign_splits
 from slidefree.data.tiles import pixel_cells
 from slidefree.errors import InputError
 from slidefree.imaging import Image, image_id, open_image
+from slidefree.imaging.colorize import nuclear_channels
 from slidefree.imaging.readers import is_image, is_zarr
 from slidefree.imaging.resample import resized, shrunk, to_dtype
 from slidefree.imaging.slide_tiles import SlideTiles
@@ -147,6 +148,10 @@ class VolumeTiler:
         dtypes, grid = {"image": image.dtype}, views["image"]
         if partner is not None:
             glow = open_image(partner)
+            if (
+                len(named := nuclear_channels(glow)) == 1
+            ):  # A dataset keeps no names, so the nuclear channel goes first.
+                glow = glow.select_channels([*named, *(i for i in range(glow.channels) if i not in named)])
             field = (
                 (glow.height, glow.width)
                 if glow.mpp is None

@@ -15,6 +15,11 @@ PERCENTILES = 1.0, 99.5
 NUCLEAR_DYE = re.compile(r"nucl|dapi|hoechst|draq|to-?pro|syto|sybr|propidium|acridine|^pi$", re.IGNORECASE)
 
 
+def nuclear_channels(image: Image) -> list[int]:
+    """Those whose names show a nuclear dye."""
+    return [i for i, name in enumerate(image.channel_names) if NUCLEAR_DYE.search(name)]
+
+
 def nuclear_first(image: Image) -> Image:
     """Two channels, in the order that their names show, or else as stored."""
     if image.channels != 2:
@@ -22,8 +27,7 @@ def nuclear_first(image: Image) -> Image:
             f"{image.source}: has {image.channels} channel(s), and colouring needs a nuclear and a cytoplasm one. "
             f"Give the second's file with --cytoplasm, or choose with --channels from: {image.channel_listing()}."
         )
-    nuclear = [bool(NUCLEAR_DYE.search(name)) for name in image.channel_names]
-    return image.select_channels([1, 0]) if nuclear == [False, True] else image
+    return image.select_channels([1, 0]) if nuclear_channels(image) == [1] else image
 
 
 def side_by_side(nuclear: Image, cytoplasm: Image) -> Image:
@@ -45,10 +49,15 @@ def side_by_side(nuclear: Image, cytoplasm: Image) -> Image:
     )
 
 
+def transmitted(dyes: np.ndarray, absorption: np.ndarray) -> np.ndarray:
+    """(..., 3) light from 0 to 1, behind (..., 2) amounts of two dyes with (2, 3) optical densities."""
+    return np.asarray(np.exp(-dyes @ absorption))
+
+
 def colorized(image: Image, strengths: tuple[float, float]) -> tuple[Image, np.ndarray]:
     """A lazy RGB view of a (nuclear, cytoplasm) image, and the (2, 2) window that scales all its slices alike."""
     boxes = (image.read(y, x, height, width, z=z) for z, y, x, height, width in image.sample_boxes(256, 64))
     window = percentile_window(np.concatenate([box.reshape(-1, 2) for box in boxes]), PERCENTILES)
     absorption = ABSORPTION * np.array(strengths, np.float32)[:, None]
-    view = image.map(lambda pixels: np.rint(255 * np.exp(-apply_window(pixels, window) @ absorption)))
+    view = image.map(lambda pixels: np.rint(255 * transmitted(apply_window(pixels, window), absorption)))
     return replace(view, dtype=np.dtype(np.uint8), channel_names=RGB_NAMES, rgb=True), window

@@ -57,6 +57,15 @@ def resize_array(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     return next(resample_bands([pixels], full_weights(len(pixels), height), full_weights(pixels.shape[1], width)))
 
 
+def pooled_to(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """(height, width, C) means over the area of each new pixel."""
+    import cv2
+
+    planes = np.atleast_3d(pixels)
+    groups = np.split(planes, range(4, planes.shape[2], 4), 2)  # OpenCV takes four channels at most.
+    return np.dstack([cv2.resize(group, (width, height), interpolation=cv2.INTER_AREA) for group in groups])
+
+
 def resized(image: Image, height: int, width: int, *, fill: float | np.ndarray = 0) -> Image:
     """A lazy float32 view of the same field on another grid, read from the best pyramid level."""
     index = image.level_for(image.width / width)

@@ -67,11 +67,14 @@ class BlendAxis:
         return int(self.weights.shape[1])
 
 
-def blend_axis(length: int, tile: int, *, min_overlap: float = 0.1) -> BlendAxis:
-    """The fewest evenly spread tiles that cover `length` pixels. A short axis gets one short tile."""
+def blend_axis(length: int, tile: int, *, min_overlap: float = 0.1, stride: int = 1) -> BlendAxis:
+    """The fewest evenly spread tiles that cover `length` pixels. A short axis gets one short tile.
+
+    They start at multiples of `stride`, which must divide `length` and `tile`.
+    """
     size = min(tile, length)
-    count = math.ceil((length - size) / math.floor(tile * (1 - min_overlap))) + 1
-    starts = np.linspace(0, length - size, count).round().astype(int).tolist()
+    count = math.ceil((length - size) / stride / max(1, math.floor(tile * (1 - min_overlap) / stride))) + 1
+    starts = (stride * np.linspace(0, (length - size) // stride, count).round().astype(int)).tolist()
     # A raised cosine: the zero padding of the convolutions makes a tile least reliable at its edge.
     taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
     total = np.zeros(length)

@@ -1,9 +1,8 @@
 """Tiles of a slide to feature vectors."""
 
-import hashlib
 import json
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from slidefree.errors import InputError
 from slidefree.imaging import Image
 from slidefree.imaging.slide_tiles import SlideTiles
+from slidefree.inference.batches import Backoff
 from slidefree.inference.loading import (
     ENCODER,
     ModelSource,
@@ -20,9 +20,11 @@ from slidefree.inference.loading import (
     load_model,
     model_sha256,
     tensor_digests,
+    weights_sha256,
 )
 from slidefree.inference.precision import autocast, check_finite, resolve_precision
-from slidefree.inference.quantize import with_integer_linears
+from slidefree.inference.quantize import textures, with_integer_linears
+from slidefree.inference.team import ALONE, Team
 from slidefree.models import SimplerImageProcessor
 from slidefree.parallel import map_ahead
 
@@ -41,15 +43,19 @@ class Encoder:
         model = load_model(source, ENCODER, trust_remote_code=trust_remote_code)
         self.name, self.config, self.device = model.name_or_path or "the model", model.config, model.device
         self.processor = processor or load_encoder_processor(model)
-        self._loaded = model
+        self._loaded, self.batch_size = model, 128 if self.device.type == "cuda" else 8
         self.precision = resolve_precision(precision, self.device)
         tower = getattr(model, "vision_model", model)  # CLIP and its kin also hold a text model.
         if "pixel_values" not in (tower.main_input_name, *tower.forward.__code__.co_varnames):
             raise InputError(
                 f"{self.name}: is a {model.config.model_type} model, which takes no images. Check --model."
             )
-        self.model = with_integer_linears(tower) if self.precision == "int8" else tower
-        self.batch_size = 128 if self.device.type == "cuda" else 8
+        self.model = tower
+        if self.precision == "int8":
+            self.model = with_integer_linears(
+                tower, self.processor.standardize(textures(self.processor.size["height"]))
+            )
+        self._backoff = Backoff(self._features, self.batch_size)
 
     @cached_property
     def _digests(self) -> list[bytes]:
@@ -61,19 +67,22 @@ class Encoder:
 
     @cached_property
     def identity(self) -> str:
-        """Like `sha256`, but it outlasts an upgrade of transformers, which renames tensors and adds settings."""
+        """What decides the features, in every release."""
         own = self.processor
         settings = json.dumps([own.size, own.image_mean, own.image_std, own.channel_map, own.percentiles, own.gamma])
-        return hashlib.sha256(b"".join(sorted(self._digests)) + settings.encode()).hexdigest()
+        return weights_sha256(self._digests, settings.encode())
 
     @property
     def short_name(self) -> str:
         """A Hub name, or a folder's without its path."""
         return Path(self.name).resolve().name if Path(self.name).exists() else self.name
 
-    @torch.inference_mode()
     def __call__(self, tiles: Tensor) -> Tensor:
         """(N, D) float32 features on the device, from the processor's scaled and resized (N, 3, H, W) tiles."""
+        return self._backoff(tiles)
+
+    @torch.inference_mode()
+    def _features(self, tiles: Tensor) -> Tensor:
         pixel_values = self.processor.standardize(tiles.to(self.device, non_blocking=True))
         with autocast(self.precision, self.device):
             output = self.model(pixel_values=pixel_values)
@@ -92,18 +101,22 @@ class Encoder:
                 f"{image.source}: {error}. Choose with --channels from: {image.channel_listing()}."
             ) from None
 
-    def embed(self, tiles: SlideTiles, window: np.ndarray) -> Iterator[np.ndarray]:
+    def prepare(self, tiles: SlideTiles, window: np.ndarray, corners: np.ndarray) -> Tensor:
+        """The tiles at the (N, 2) `corners`, scaled and resized."""
+        processor, modality = self.processor, tiles.tissue.modality
+        scaled = (processor.scale(tiles.read(x, y)[None], window, modality) for x, y in corners.tolist())
+        batch = torch.cat([processor.resize_tiles(tile) for tile in scaled])
+        return batch.pin_memory() if self.device.type == "cuda" else batch
+
+    def embed(self, tiles: SlideTiles, window: np.ndarray, team: Team = ALONE) -> Iterator[np.ndarray]:
         """Batches of (n, D) features, in the order of the tiles. Threads decode the next while the model runs."""
 
-        def prepare(corners: np.ndarray) -> Tensor:
-            scaled = (
-                self.processor.scale(tiles.read(x, y)[None], window, tiles.tissue.modality) for x, y in corners.tolist()
-            )
-            batch = torch.cat([self.processor.resize_tiles(tile) for tile in scaled])
-            return batch.pin_memory() if self.device.type == "cuda" else batch
+        def work(batches: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+            workers = None if self.device.type == "cuda" else 1
+            for batch in map_ahead(partial(self.prepare, tiles, window), batches, workers=workers):
+                features = self(batch).cpu()
+                check_finite(features, tiles.image.source, self.precision)
+                yield features.numpy()
 
-        batches = (tiles.coords[i : i + self.batch_size] for i in range(0, len(tiles.coords), self.batch_size))
-        for batch in map_ahead(prepare, batches, workers=None if self.device.type == "cuda" else 1):
-            features = self(batch).cpu()
-            check_finite(features, tiles.image.source, self.precision)
-            yield features.numpy()
+        starts = range(0, len(tiles.coords), self.batch_size)
+        return team.share(work, [tiles.coords[i : i + self.batch_size] for i in starts])

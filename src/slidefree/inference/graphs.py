@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -28,30 +28,30 @@ def _openvino() -> ModuleType:
     return require("openvino", package="openvino", purpose="An exported graph")
 
 
-def _export(module: nn.Module, shape: tuple[int, ...]) -> Any:
+def _export(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> Any:
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-        program = torch.export.export(module, (torch.zeros(shape),))
-        return _openvino().convert_model(program, input=list(shape))
+        program = torch.export.export(module, tuple(map(torch.zeros, shapes)))
+        return _openvino().convert_model(program, input=list(map(list, shapes)))
 
 
-def _cached_export(module: nn.Module, shape: tuple[int, ...], weights_key: str) -> Any:
+def _cached_export(module: nn.Module, shapes: Sequence[tuple[int, ...]], weights_key: str) -> Any:
     openvino = _openvino()
     code = sorted({Path(inspect.getfile(type(part))) for part in module.modules()})
-    key = weights_key, shape, torch.__version__, openvino.__version__, [file.read_bytes() for file in code]
+    key = weights_key, shapes, torch.__version__, openvino.__version__, [file.read_bytes() for file in code]
 
     def save(folder: Path) -> None:
-        openvino.save_model(_export(module, shape), folder / "graph.xml", compress_to_fp16=False)
+        openvino.save_model(_export(module, shapes), folder / "graph.xml", compress_to_fp16=False)
 
     try:
         return openvino.Core().read_model(cached("graphs", key, save, keep=KEPT_GRAPHS) / "graph.xml")
     except (InputError, RuntimeError):  # A full or read-only disk only costs each run an export.
-        return _export(module, shape)
+        return _export(module, shapes)
 
 
 def compile_graph(
-    module: nn.Module, shape: tuple[int, ...], *, bf16: bool, weights_key: str
-) -> Callable[[Tensor], Tensor]:
-    """`module` for inputs of exactly `shape`. `weights_key` must change whenever its weights do."""
+    module: nn.Module, shapes: Sequence[tuple[int, ...]], *, bf16: bool, weights_key: str
+) -> Callable[..., Tensor]:
+    """`module` for inputs of exactly these `shapes`. `weights_key` must change whenever its weights do."""
     settings = {"INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = _openvino().Core().compile_model(_cached_export(module, shape, weights_key), "CPU", settings)
-    return lambda x: torch.from_numpy(compiled(x.contiguous().numpy())[0])
+    compiled = _openvino().Core().compile_model(_cached_export(module, shapes, weights_key), "CPU", settings)
+    return lambda *inputs: torch.from_numpy(compiled([x.contiguous().numpy() for x in inputs])[0])

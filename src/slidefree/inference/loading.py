@@ -128,6 +128,11 @@ def tensor_digests(model: torch.nn.Module) -> list[bytes]:
     return list(map_ahead(digest, model.state_dict().values()))
 
 
+def weights_sha256(digests: list[bytes], settings: bytes = b"") -> str:
+    """Unlike `model_sha256`, it outlasts an upgrade, which renames and reorders tensors and adds settings."""
+    return hashlib.sha256(b"".join(sorted(digests)) + settings).hexdigest()
+
+
 def model_sha256(model: PreTrainedModel, processor: Any = None, digests: list[bytes] | None = None) -> str:
     """A digest of all that decides a model's output: weights, configuration and preprocessing."""
     incidental = ("_name_or_path", "transformers_version", "architectures", "auto_map", "dtype")

@@ -2,9 +2,13 @@
 
 import copy
 import warnings
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from slidefree.models.stainer.winograd import Conv3x3
 
 # Without VNNI instructions a CPU adds pairs of products in 16 bits, which 8-bit weights would overflow.
 WEIGHT_LEVELS = 63
@@ -40,7 +44,7 @@ def with_integer_convolutions(module: nn.Module, samples: Tensor, *, headroom: f
     wide = {
         name: part
         for name, part in module.named_modules()
-        if type(part) is nn.Conv2d and part.kernel_size == (3, 3) and part.in_channels > 3
+        if type(part) in (nn.Conv2d, Conv3x3) and part.kernel_size == (3, 3) and part.in_channels > 3
     }
     seen: dict[nn.Module, list[Tensor]] = {conv: [] for conv in wide.values()}
     hooks = [conv.register_forward_pre_hook(lambda m, x: seen[m].extend(x[0].aminmax())) for conv in wide.values()]
@@ -54,26 +58,50 @@ def with_integer_convolutions(module: nn.Module, samples: Tensor, *, headroom: f
 
 
 class _IntegerLinear(nn.Module):
-    """Scales each token to its own range first, so that one outlier token costs the others no precision."""
+    """A trained ViT has a few features, and a few tokens, that dwarf the rest and would take all the levels.
 
-    def __init__(self, linear: nn.Linear) -> None:
+    So each feature is centred and evened out against its weights (SmoothQuant; Xiao et al., 2023), and each token is
+    scaled to its own range.
+    """
+
+    def __init__(self, linear: nn.Linear, seen: Tensor) -> None:
         super().__init__()
+        self.centre, weight = seen.mean(0), linear.weight.detach()
+        self.evening = (weight.square().mean(0).sqrt().clamp(1e-6) / (seen.std(0) + 0.1 * seen.std(0).mean())).sqrt()
+        self.bias = linear(self.centre).detach()
         unbiased = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
-        unbiased.weight, self.bias = linear.weight, linear.bias
+        unbiased.weight = nn.Parameter(weight / self.evening)
         schemes = {nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
-        self.product = torch.ao.quantization.quantize_dynamic(nn.Sequential(unbiased), schemes)
+        self.product = torch.ao.quantization.quantize_dynamic(nn.Sequential(unbiased), schemes, inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = x.abs().amax(-1, keepdim=True).clamp(1e-12)
-        y = self.product(x / scale).mul_(scale)
-        return y if self.bias is None else y.add_(self.bias)
+        x = torch.addcmul(-self.centre * self.evening, x, self.evening)
+        scale = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp(1e-12)
+        y = self.product(x.div_(scale))
+        return torch.addcmul(self.bias, y, scale, out=y)
 
 
-def with_integer_linears(module: nn.Module) -> nn.Module:
-    """A copy whose linear layers multiply in 8-bit integers."""
-    module = copy.deepcopy(module)
+def textures(side: int) -> Tensor:
+    """Two fixed (3, side, side) pictures, one pale and one dark. With them, features depend on no other slide."""
+    generator = torch.Generator().manual_seed(0)
+    octaves = (torch.randn(2, 3, cells, cells, generator=generator) for cells in (4, 16, 48))
+    noise = torch.stack([F.interpolate(octave, side, mode="bicubic") for octave in octaves]).sum(0)
+    return torch.sigmoid(0.7 * noise.mean(1, keepdim=True) + 0.15 * noise + torch.tensor([1, -1])[:, None, None, None])
+
+
+@torch.no_grad()
+def with_integer_linears(module: nn.Module, samples: Tensor) -> nn.Module:
+    """A copy whose linear layers multiply in 8-bit integers. `samples` show which features are large."""
+    module = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+    linears, made = {name: part for name, part in module.named_modules() if type(part) is nn.Linear}, {}
+
+    def convert(name: str, linear: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
+        hooks[name].remove()
+        made[name] = _IntegerLinear(linear, inputs[0].flatten(0, -2))
+
+    hooks = {name: linear.register_forward_pre_hook(partial(convert, name)) for name, linear in linears.items()}
     with warnings.catch_warnings(action="ignore"):  # Deprecated, but torch's only fast integer product on AVX2.
-        for name, part in list(module.named_modules()):
-            if type(part) is nn.Linear:
-                module.set_submodule(name, _IntegerLinear(part))
+        module(pixel_values=samples)
+    for name, integer in made.items():
+        module.set_submodule(name, integer)
     return module

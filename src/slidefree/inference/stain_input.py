@@ -40,9 +40,13 @@ def _resampling_factor(image: Image, mpp: float | None) -> float:
 
 
 def stainer_view(
-    image: Image, processor: BitStainerImageProcessor, mpp: float | None, device: torch.device | None = None
+    image: Image,
+    processor: BitStainerImageProcessor,
+    mpp: float | None,
+    device: torch.device | None = None,
+    fixed: np.ndarray | None = None,
 ) -> tuple[Image, list[float] | None]:
-    """A lazy one-channel image in [0, 1] at `mpp`, and its window unless each slice has its own."""
+    """A lazy one-channel image in [0, 1] at `mpp`, and its window, unless each slice has its own."""
     factor = _resampling_factor(image, mpp)
     image = single_channel(image)
     boxes = image.sample_boxes(BOX_SIDE, BOX_COUNT)
@@ -57,6 +61,8 @@ def stainer_view(
 
     @lru_cache(maxsize=4)
     def window(z: int | None) -> np.ndarray:
+        if z is None and fixed is not None:
+            return fixed
         if z is None:
             return processor.measure_window(flattened(*box) for box in raw.sample_boxes(BOX_SIDE, BOX_COUNT))
         boxes = raw.select_slice(z).sample_boxes(BOX_SIDE, BOX_COUNT)

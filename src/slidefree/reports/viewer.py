@@ -23,7 +23,7 @@ from slidefree.sampling import spread
 
 PAGE_BYTES, MAX_PIXELS, MAX_SIDE, MAX_SLICES = 28_000_000, 80_000_000, 4096, 128
 MARK = b'<meta name="generator" content="slidefree viewer">'
-COLOURS = {"kept": (0, 200, 83), "invented": (255, 145, 0), "missed": (0, 176, 255)}
+COLOURS = {"kept": (0, 200, 83), "invented": (255, 145, 0), "missed": (0, 176, 255), "doubt": (255, 234, 0)}
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,18 @@ def _outline(layer: Outlines, z: int, shape: tuple[int, int]) -> str:
     padded = np.pad(labels, width)
     sides = [padded[y * width :, x * width :][: shape[0], : shape[1]] for y, x in ((0, 1), (2, 1), (1, 0), (1, 2))]
     edge = np.any([side != labels for side in sides], 0)
-    picture, encoded = PIL.Image.fromarray(inside * (np.uint8(1) + edge)), BytesIO()
-    picture.putpalette(COLOURS[layer.name] * 3)
-    picture.save(encoded, "PNG", transparency=bytes((0, 30, 255)), bits=2)
+    return _overlay(inside * (np.uint8(1) + edge), layer.name, (0, 30, 255))
+
+
+def _veil(doubt: np.ndarray) -> str:
+    """In four steps, of which the lowest is clear."""
+    return _overlay((doubt // 64).astype(np.uint8), "doubt", (0, 70, 140, 210))
+
+
+def _overlay(levels: np.ndarray, name: str, opacities: tuple[int, ...]) -> str:
+    picture, encoded = PIL.Image.fromarray(levels), BytesIO()
+    picture.putpalette(COLOURS[name] * len(opacities))
+    picture.save(encoded, "PNG", transparency=bytes(opacities), bits=2)
     return _url("png", encoded.getvalue())
 
 
@@ -76,7 +85,13 @@ def _window(image: Image) -> np.ndarray:
 
 
 def write_viewer(
-    path: Path, left: Image, right: Image, outlines: Sequence[Outlines] = (), facts: Mapping[str, str] | None = None
+    path: Path,
+    left: Image,
+    right: Image,
+    outlines: Sequence[Outlines] = (),
+    facts: Mapping[str, str] | None = None,
+    *,
+    doubt: Image | None = None,
 ) -> None:
     """The page stays under 30 MB, by lowering the quality and then the size of its pictures."""
     if abs(math.log(left.height / left.width * right.width / right.height)) > 0.05 or (left.depth > 1) != (
@@ -93,6 +108,9 @@ def write_viewer(
         layer.name: list(map_ahead(lambda z, layer=layer: _outline(layer, z, (height, width)), slices))  # type: ignore[misc]
         for layer in outlines
     }
+    if doubt is not None:
+        coarse = resized(doubt, max(1, height // 2), max(1, width // 2))
+        drawn["doubt"] = list(map_ahead(lambda z: _veil(coarse.plane(z)[..., 0]), slices))
     spent = sum(len(url) for urls in drawn.values() for url in urls)
     budget = max(PAGE_BYTES - spent, PAGE_BYTES // 4) // (2 * len(slices))
 
@@ -108,7 +126,8 @@ def write_viewer(
     mpp, z_step = right.mpp or left.mpp, right.z_step or left.z_step
     volume = {"width": width, "height": height, "slices": slices, "zStep": z_step, "outlines": drawn}
     volume |= {"left": pictures(left), "right": pictures(right), "mpp": mpp and mpp / scale}
-    legend = [(layer.name, len(layer.chosen), COLOURS[layer.name]) for layer in outlines]
+    legend = [(layer.name, str(len(layer.chosen)), COLOURS[layer.name]) for layer in outlines]
+    legend += [("doubt", "", COLOURS["doubt"])] * (doubt is not None)
     names = [Path(image.source).name for image in (left, right)]
     with staged_file(path) as staged:
         render(staged, "viewer.html", volume=volume, legend=legend, names=names, facts=facts or {})

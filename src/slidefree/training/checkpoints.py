@@ -15,6 +15,16 @@ from slidefree.outputs import staged_file
 from slidefree.provenance import FORMAT_VERSION, Record, parse_record
 
 Optimizers = Mapping[str, torch.optim.Optimizer]
+# DINOv2's attention weights in transformers 5.17, and from 5.27.
+RENAMED = {f"attention.attention.{old}.": f"attention.{old[0]}_proj." for old in ("query", "key", "value")}
+RENAMED["attention.output.dense."] = "attention.o_proj."
+
+
+def _lasting(name: str) -> str:
+    """A weight's name, whichever version of transformers gave it."""
+    for old, new in RENAMED.items():
+        name = name.replace(old, new)
+    return name
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], record: Record) -> None:
@@ -51,6 +61,13 @@ def checkpoint_record(path: Path) -> Record | None:
 def load_checkpoint(path: Path, state: nn.Module, optimizers: Optimizers) -> None:
     with reading(path):
         tensors = load_file(path)
+    ours = {_lasting(name): name for name in state.state_dict()}
+
+    def renamed(key: str) -> str:
+        part, name, *moment = key.split("/")
+        return "/".join([part, ours.get(_lasting(name), name), *moment])
+
+    tensors = {renamed(key): value for key, value in tensors.items()}
     weights = {name.removeprefix("state/"): value for name, value in tensors.items() if name.startswith("state/")}
     if weights.keys() != state.state_dict().keys():
         raise InputError(

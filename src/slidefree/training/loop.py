@@ -152,8 +152,15 @@ class Run:
         turns = list(product(batches, phase.parts))
         for turn, (batch, part) in enumerate(turns, 1):
             with nullcontext() if turn == len(turns) else accelerator.no_sync(module):
-                losses = part(module, batch)
-                accelerator.backward(losses["loss"] / len(batches))
+                try:
+                    losses = part(module, batch)
+                    accelerator.backward(losses["loss"] / len(batches))
+                except torch.OutOfMemoryError:
+                    # A smaller batch has other negatives and statistics, so it is another run, and the user's choice.
+                    raise TrainingError(
+                        f"{self.folder}: the GPU's memory ran out at {where}. Resume with --gradient-checkpointing "
+                        "true, or train into a new --out with a lower --batch-size and a higher --accumulation."
+                    ) from None
             sums |= {name: sums.get(name, 0) + value.detach().float() / len(batches) for name, value in losses.items()}
         # Averaged over the processes, so that all of them see the same figures and stop together.
         figures = dict(zip(sums, accelerator.reduce(torch.stack(list(sums.values())), "mean").tolist(), strict=True))

@@ -22,8 +22,7 @@ from slidefree.reports.pictures import tile_sheet
 from slidefree.tables import write_table
 from slidefree.training.loop import start_run
 from slidefree.training.recipe import load_recipe
-from slidefree.training.stainer.denoising import Pretraining
-from slidefree.training.stainer.recipes import METHODS, RECIPES, StainerRecipe, as_method
+from slidefree.training.stainer.recipes import METHODS, RECIPES, STAGES, StainerRecipe, as_method
 from slidefree.training.stainer.setup import Setup
 from slidefree.training.tracking import step_seconds
 from slidefree.workflows.stain_scores import PICTURED, Judge
@@ -58,7 +57,7 @@ def ablate_stainer(
     if base.init or not base.steps[1]:
         raise InputError("All six methods train from nothing. Drop --init, and give the second of --steps a number.")
     check_command(folder, "ablate stainer", ["table.csv", "metrics.json", "report.html"])
-    phase, he, size = Setup(source, base).held_out(["test", "validation"])
+    phase, he, size = Setup(source, as_method(base, "full")).held_out(["test", "validation"])
 
     def ready(name: str) -> Segmenter:
         finder = Segmenter(name, diameter=base.diameter)
@@ -121,10 +120,10 @@ def _equal_time_recipes(data: Path, runs: Path, base: StainerRecipe, minutes: fl
             trial = replace(recipe, steps=(TIMED_STEPS * bool(recipe.steps[0]), TIMED_STEPS), log_every=1)
             with tempfile.TemporaryDirectory() as scratch, start_run(Path(scratch), trial) as run:
                 setup = Setup(data, trial)
-                for number, stage in enumerate(
-                    [*[Pretraining(setup.networks, setup.crops)] * bool(trial.steps[0]), setup.translation()]
-                ):
-                    run.train(stage, make_record("timing"), lambda _: {}, first_step=number * TIMED_STEPS)
+                for number, stage in enumerate(STAGES[not trial.steps[0] :]):
+                    run.train(
+                        setup.objective(stage), make_record("timing"), lambda _: {}, first_step=number * TIMED_STEPS
+                    )
                 timings[method] = [step_seconds(Path(scratch)).get(stage, 0) for stage in (1, 2)]
         with staged_file(file) as staged:
             write_json(staged, timings)

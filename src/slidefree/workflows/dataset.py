@@ -1,6 +1,7 @@
 """`slidefree dataset pairs` and `slidefree dataset histobit3d`."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -149,20 +150,32 @@ def _build(
         note(f"{out}: already done.")
         return out
     failures: dict[str, str] = {}
+    cut_off: list[Any] = []  # Those that failed after some of their rows.
     total = sum(map(len, configs.values()))
 
     def rows(items: Sequence[Any], split: str) -> Iterator[dict[str, Any]]:
         for item in items:
-            if item.split == split:
+            if item.split == split and repr(item) not in failures:
+                count = 0
                 try:
-                    yield from rows_of(item)
+                    for count, row in enumerate(rows_of(item), 1):  # noqa: B007
+                        yield row
                 except InputError as error:
                     failures[repr(item)] = str(error)
+                    cut_off.extend([item] * bool(count))
                 advance(1)
 
-    with staged_folder(out, record) as folder, progress("Building", total, "input") as advance:
+    def export() -> dict[str, dict[str, int]]:
         splits = {name: {split: rows(items, split) for split in SPLITS} for name, items in configs.items()}
-        counts = builders.export(builder, splits, folder)
+        return builders.export(builder, splits, folder)
+
+    with staged_folder(out, record) as folder, progress("Building", total, "input") as advance:
+        counts = export()
+        while cut_off:  # Half a volume must not be trained on, and Parquet cannot take rows back.
+            cut_off.clear()
+            for part in list(folder.iterdir()):
+                shutil.rmtree(part)
+            counts = export()
         if not counts:
             raise BatchError(failures, total)
         write_card(folder, dataset_card(command, counts, settings), out)

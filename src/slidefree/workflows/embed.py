@@ -1,8 +1,9 @@
 """`slidefree embed`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from slidefree.inference import features
 from slidefree.inference.encoder import Encoder
 from slidefree.inference.features import SlideFeatures
 from slidefree.inference.loading import ModelSource
+from slidefree.inference.team import Team, team_for
 from slidefree.intensity import MODALITIES
 from slidefree.outputs import check_replaceable
 from slidefree.progress import note, progress
@@ -74,14 +76,19 @@ def embed(
     inputs = name_inputs(sources, expand_folders=z is None)
     many = isinstance(slides, list | tuple) or len(inputs) > 1
 
+    team = team_for(out)
     encoder = Encoder(model, precision=precision, trust_remote_code=trust_remote_code)
     tile_size = tile_size or getattr(encoder.config, "tile_size", 256)
-    job = _Job(encoder, tile_size, tile_mpp or getattr(encoder.config, "tile_mpp", 0.5), modality, min_tissue)
+    job = _Job(encoder, tile_size, tile_mpp or getattr(encoder.config, "tile_mpp", 0.5), modality, min_tissue, team)
 
     def work(name: str, source: ImageSource) -> SlideFeatures | Path:
-        image = open_slide(source, axes=axes, z=z, channels=channels, mpp=mpp, z_step=z_step, override=len(inputs) == 1)
-        request = job.request(image, z=z, channels=channels, axes=axes)
-        return job.to_memory(name, image, request) if out is None else job.to_folder(name, image, request, Path(out))
+        with team.together():
+            spacing: dict[str, Any] = {"mpp": mpp, "z_step": z_step, "override": len(inputs) == 1}
+            image = open_slide(source, axes=axes, z=z, channels=channels, **spacing)
+            request = job.request(image, z=z, channels=channels, axes=axes)
+            if out is None:
+                return job.to_memory(name, image, request)
+            return job.to_folder(name, image, request, Path(out))
 
     results = run_each(inputs, work)
     embedded = results if out is None else _FeatureFiles(results)
@@ -109,6 +116,7 @@ class _Job:
     tile_mpp: float
     modality: str | None
     min_tissue: float
+    team: Team
 
     def request(self, image: Image, **selection: Any) -> Record:
         settings = {name: getattr(self, name) for name in ("tile_size", "tile_mpp", "modality", "min_tissue")}
@@ -121,13 +129,24 @@ class _Job:
 
     def to_folder(self, name: str, image: Image, request: Record, out: Path) -> Path:
         path, preview = out / f"{name}.h5", out / "previews" / f"{name}.png"
-        stored = features.stored_record(path)
-        check_replaceable(path, ours=stored is not None)
-        check_replaceable(preview, ours=pictures.stored_record(preview) is not None)
-        if image.files and is_current(stored, request):  # An array has no fingerprint, and is never skipped.
-            note(f"{name}: already done.")
-            return path
-        tiles, record, batches = self._start(name, image, request)
+
+        def is_done() -> bool:
+            stored = features.stored_record(path)
+            check_replaceable(path, ours=stored is not None)
+            check_replaceable(preview, ours=pictures.stored_record(preview) is not None)
+            if done := bool(image.files) and is_current(stored, request):  # An array has no fingerprint.
+                note(f"{name}: already done.")
+            return done
+
+        if not self.team.decide(is_done):
+            tiles, record, batches = self._start(name, image, request)
+            self.team.write(partial(self._write, path, preview, tiles, record), batches)
+        return path
+
+    def _write(
+        self, path: Path, preview: Path, tiles: SlideTiles, record: Record, batches: Iterable[np.ndarray]
+    ) -> None:
+        image = tiles.image
         shape, extent = (image.height, image.width), tiles.extent
         picture = pictures.tissue_preview(tiles.tissue.picture(), tiles.tissue.mask, tiles.coords, extent, shape)
         # Reports find the slide again through its preview. The feature file travels, and holds no path.
@@ -138,7 +157,6 @@ class _Job:
         )
         encoder = self.encoder.short_name
         features.write_features(path, tiles.coords, batches, attributes=layout, encoder=encoder, record=record)
-        return path
 
     def _start(self, name: str, image: Image, request: Record) -> tuple[SlideTiles, Record, Iterator[np.ndarray]]:
         extent = tile_extent(image, self.tile_size, self.tile_mpp)
@@ -155,14 +173,15 @@ class _Job:
             "origin": list(image.origin),
             "encoder_sha256": self.encoder.identity,
         }
-        note(f"{name}: modality {tissue.modality}, {f'{len(coords)} tiles' if len(coords) else 'no tissue'}.")
+        if self.team.writes:
+            note(f"{name}: modality {tissue.modality}, {f'{len(coords)} tiles' if len(coords) else 'no tissue'}.")
 
         def batches() -> Iterator[np.ndarray]:
             if window is None:
                 yield np.zeros((0, self.encoder.width()), np.float32)
                 return
-            with progress(name, len(coords), "tile") as advance:
-                for batch in self.encoder.embed(tiles, window):
+            with progress(name if self.team.writes else None, len(coords), "tile") as advance:
+                for batch in self.encoder.embed(tiles, window, self.team):
                     advance(len(batch))
                     yield batch
 

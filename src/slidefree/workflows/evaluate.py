@@ -29,7 +29,7 @@ def embed_pairs(encoder: Encoder, tiles: PairedTiles, indices: np.ndarray, descr
 def held_out_pairs(data: Path, split: str | None) -> tuple[PairedTiles, str]:
     held = pair_splits(data)
     split = split or next(name for name in ("test", "validation", "train") if name in held)
-    tiles = PairedTiles(data, split)
+    tiles = PairedTiles.open(data, split)
     if len(tiles.paired) < 2:
         raise InputError(f"{data}: its {split} split has fewer than two pairs. Choose another with --split.")
     return tiles, split

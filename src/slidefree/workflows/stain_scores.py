@@ -19,7 +19,7 @@ from slidefree.inference.nuclei import Segmenter, spacing_of
 from slidefree.inference.stainer import Stainer
 from slidefree.metrics.nuclei import nuclei_scores
 from slidefree.metrics.realism import frechet_distance, kernel_distance
-from slidefree.training.stainer.crops import Domain
+from slidefree.training.stainer.domains import Domain
 
 PICTURED = 8
 
@@ -76,7 +76,7 @@ class Judge:
 
     def __call__(self, stainer: Stainer) -> tuple[dict[str, float], np.ndarray]:
         """The scores, and the stain of `inputs`."""
-        stained, scores = _stained(stainer, open_image(self.inputs[..., 0], axes="ZYX")), {}
+        stained, scores = _stained(stainer, open_image(self.inputs, axes="ZYXC")), {}
         if self.features:
             names = distance_names(self.features[1])
             sides = self._embedded(stained), self._real_features

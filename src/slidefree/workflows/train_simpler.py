@@ -60,9 +60,9 @@ def train_simpler(
 
     with start_run(folder, settings) as run:
         with run.accelerator.local_main_process_first():  # The first fills the caches for the others.
-            tiles, validation = PairedTiles(source, "train"), None
+            tiles, validation = PairedTiles.open(source, "train"), None
             with suppress(InputError):
-                validation = PairedTiles(source, "validation") if "validation" in held else None
+                validation = PairedTiles.open(source, "validation") if "validation" in held else None
             networks = Networks(settings, tiles)
         if validation is None or len(validation.paired) < 2:
             note(f"{source}: has no validation pairs, so the scores below are of the training pairs.")

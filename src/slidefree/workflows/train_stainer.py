@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from slidefree.provenance import Record, make_record
 from slidefree.reports.pictures import save_picture, tile_sheet
 from slidefree.training.loop import Figures, start_run
 from slidefree.training.recipe import load_recipe
-from slidefree.training.stainer.denoising import Pretraining
 from slidefree.training.stainer.networks import Networks
 from slidefree.training.stainer.recipes import RECIPES, STAGES, StainerRecipe
 from slidefree.training.stainer.setup import Setup
@@ -44,8 +43,8 @@ def train_stainer(
 
     Args:
         data: A folder from `dataset_histobit3d`.
-        recipe: "paper", "finetune" or "quick"; a baseline, such as "cyclegan" or "quick-cyclegan"; or a YAML file.
-        init: A stainer to start from, in place of pretraining.
+        recipe: "paper", "finetune", "quick" or "distill"; a baseline, such as "cyclegan"; or a YAML file.
+        init: A stainer to start from, in place of pretraining. For "distill", the teacher.
         overrides: Any field of the recipe.
     """
     settings = load_recipe(os.fspath(recipe), RECIPES, overrides | ({} if init is None else {"init": os.fspath(init)}))
@@ -56,13 +55,8 @@ def train_stainer(
 
 
 def run_recipe(data: Path, folder: Path, recipe: StainerRecipe, wanted: Sequence[str] = STAGES) -> Path:
-    if recipe.init or recipe.network != "uvcgan2":
-        recipe = replace(recipe, steps=(0, recipe.steps[1]))
-    steps = {stage: count for stage, count in zip(STAGES, recipe.steps, strict=True) if count}
-    if not steps.keys() & set(wanted):
-        raise InputError(
-            "None of the chosen --stages has steps. Only the paper's generator is pretrained, without --init."
-        )
+    if recipe.distill and recipe.init is None:
+        raise InputError("Distilling needs a teacher. Give a trained stainer with --init.")
     check_run_folder(folder, data, recipe.init)
     StainTiles(data, "train", recipe.subset)  # A wrong folder is refused before anything is written.
 
@@ -71,6 +65,10 @@ def run_recipe(data: Path, folder: Path, recipe: StainerRecipe, wanted: Sequence
             setup = Setup(data, recipe)
             judge = _judge(setup) if run.accelerator.is_main_process else None
         networks, dataset = setup.networks, [setup.tiles.record[key] for key in ("inputs", "settings")]
+        recipe = setup.recipe
+        steps = {stage: count for stage, count in zip(STAGES, recipe.steps, strict=True) if count}
+        if not steps.keys() & set(wanted):
+            raise InputError("None of the chosen --stages has steps. Baselines and runs with --init skip pretraining.")
         essence: dict[str, Any] = recipe.essence() | {"init": None, "data": dataset}
         request = make_record("train stainer", model_sha256=setup.start_sha256, **essence)
         done = {stage: run.steps_done(stage, request) for stage in steps}
@@ -79,9 +77,8 @@ def run_recipe(data: Path, folder: Path, recipe: StainerRecipe, wanted: Sequence
                 f"{folder}: is not pretrained yet. Add pretrain to --stages, or give --steps 0,N or --init."
             )
         for stage in (stage for stage in steps if stage == "pretrain" or stage in wanted):
-            objective = Pretraining(networks, setup.crops) if stage == "pretrain" else setup.translation()
             validate = partial(_validate, networks, judge, folder / "validation" / stage, request)
-            run.train(objective, request, validate, first_step=recipe.steps[0] * (stage == "translate"))
+            run.train(setup.objective(stage), request, validate, first_step=recipe.steps[0] * (stage == "translate"))
             if stage == "pretrain":
                 networks.share_pretraining()
             target, record = folder / "stages" / stage if stage == "pretrain" else folder, request | {"stage": stage}
@@ -120,7 +117,7 @@ def _validate(networks: Networks, judge: Judge | None, stem: Path, record: Recor
         Stainer(model, precision=networks.recipe.precision, processor=networks.processor, export=False)
     )
     score = scores.get("dice", -scores.get("kid", scores.get("kernel_distance", 0)))
-    lines = {"input": judge.inputs.repeat(3, -1), "stain": stained, "real H&E": judge.real}
+    lines = {"input": judge.inputs[..., :1].repeat(3, -1), "stain": stained, "real H&E": judge.real}
     sheet = tile_sheet({name: tiles[:PICTURED] for name, tiles in lines.items()}, [""] * min(PICTURED, len(stained)))
     save_picture(stem.with_name(f"{stem.name}-{step:06}.png"), sheet, record)
     note(f"{stem.name}, step {step}: " + ", ".join(f"{name} {value:.3g}" for name, value in scores.items()))

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from scipy import fft, signal
+from scipy import signal
 
 from slidefree.data.simulator.anatomy import Specimen
 from slidefree.data.simulator.noise import Noise
 from slidefree.data.simulator.patients import Patient
 from slidefree.data.simulator.section import Field, Section, cut_section
-from slidefree.imaging.optics import TISSUE_INDEX, widefield_psf
+from slidefree.imaging.optics import widefield_psf
+from slidefree.imaging.phase import defocus_grid, defocus_transfer, lateral_frequency, through_focus
 
 CHANNELS = ("nuclear", "cytoplasm")
 NA, ILLUMINATION_NA = 0.8, 0.3
@@ -93,22 +94,12 @@ def widefield(
 
 
 def phase_contrast(index: np.ndarray, mpp: float, z_step: float) -> np.ndarray:
-    """The (Z, h, w) relative change of intensity that weak differences of refractive index cause.
-
-        phi_j = 2 pi index_j dz / lambda;   I(z) - 1 = sum_j IFFT2[H(f, z - z_j) FFT2 phi_j]
-        H(f, d) = 2 sin(pi lambda d f^2 / n) exp(-(pi NA_ill d f / n)^2 / 2), within the pupil
-
-    H is odd in the defocus d, so an object is bright on one side of focus and dark on the other.
-    """
-    depth, height, width = index.shape
-    frequency = np.hypot(fft.fftfreq(height, mpp)[:, None], fft.rfftfreq(width, mpp))
-    defocus = (fft.fftfreq(2 * depth) * 2 * depth * z_step)[:, None, None]
-    transfer = 2 * np.sin(np.pi * BIT_WAVELENGTH * defocus * frequency**2 / TISSUE_INDEX)
-    transfer *= np.exp(-0.5 * (np.pi * ILLUMINATION_NA * defocus * frequency / TISSUE_INDEX) ** 2) * (
+    """The (Z, h, w) relative change of intensity that weak differences of refractive index cause."""
+    frequency, defocus = lateral_frequency(index.shape, mpp), defocus_grid(2 * len(index), z_step)
+    transfer = defocus_transfer(frequency, defocus, BIT_WAVELENGTH, ILLUMINATION_NA) * (
         frequency <= NA / BIT_WAVELENGTH
     )
-    spectrum = fft.rfftn(index * np.float32(2 * np.pi * z_step / BIT_WAVELENGTH), (2 * depth, height, width))
-    return fft.irfftn(spectrum * fft.fft(transfer.astype(np.float32), axis=0), (2 * depth, height, width))[:depth]
+    return through_focus(index * np.float32(2 * np.pi * z_step / BIT_WAVELENGTH), transfer)
 
 
 def bit(

@@ -4,12 +4,12 @@ import numpy as np
 from skimage.color import hed_from_rgb
 
 from slidefree.errors import InputError, check_choice
+from slidefree.imaging.colorize import nuclear_channels
 from slidefree.imaging.image import Image
 from slidefree.imaging.tissue import BLACK, detect_tissue
 from slidefree.intensity import MODALITIES, apply_window, full_scale_window
 
 MAX_VOXELS = 2**30  # Segmenting takes about 20 bytes for each.
-NUCLEAR_DYES = "dapi", "hoechst", "nucle", "sytox", "to-pro", "topro", "draq"
 
 
 def check_size(image: Image) -> None:
@@ -40,7 +40,7 @@ def nuclear_signal(image: Image, modality: str) -> np.ndarray:
             raise InputError(f"{image.source}: has {image.channels} channel(s), and H&E has three. Check --modality.")
         white = full_scale_window(image.plane(image.depth // 2))
         return np.stack([haematoxylin(apply_window(image.plane(z), white)) for z in range(image.depth)])
-    named = [i for i, name in enumerate(image.channel_names) if any(dye in name.casefold() for dye in NUCLEAR_DYES)]
+    named = nuclear_channels(image)
     if image.rgb:  # A picture of one dye, in whatever colour.
         return np.stack([image.plane(z).max(-1) for z in range(image.depth)]).astype(np.float32)
     if image.channels > 1 and len(named) != 1:
@@ -49,4 +49,8 @@ def nuclear_signal(image: Image, modality: str) -> np.ndarray:
         )
     signal = image.select_channels(named or None).volume()[..., 0].astype(np.float32)
     known = np.isfinite(signal)
+    top, low = signal.max(where=known, initial=-np.inf), signal.min(where=known, initial=np.inf)
+    rest = signal.max(where=known & (signal < top), initial=-np.inf)
+    if low < rest and top - rest > (rest - low) / 4:  # Hot or saturated pixels, standing clear of all others.
+        known &= signal < top
     return signal if known.all() else np.where(known, signal, signal.min(where=known, initial=0))

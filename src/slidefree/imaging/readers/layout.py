@@ -12,6 +12,7 @@ from slidefree.imaging.image import RGB_NAMES, Image, Level
 
 UNNAMED = "Q"
 MAX_SIDE, MAX_DEPTH, MAX_CHANNELS = 1_000_000, 100_000, 256
+MAX_VALUES = 1 << 42  # In all. A large scan has a hundredth of it.
 MAX_DECODED_BYTES = 4 << 30  # For one piece that its format can only decode whole.
 
 
@@ -104,6 +105,10 @@ def resolve_layout(source: object, stored: str, shape: Sequence[int], given: str
     for what, size, limit in zip(("rows", "columns", "slices", "channels"), sizes, limits, strict=True):
         if not 0 < size <= limit:
             raise InputError(f"{source}: has {size} {what}, outside 1 to {limit:,}. Check --axes, or export a part.")
+    if math.prod(sizes) > MAX_VALUES:
+        raise InputError(
+            f"{source}: has {math.prod(sizes):.1e} values, over the limit of {MAX_VALUES:.1e}. Export a part."
+        )
     return layout
 
 

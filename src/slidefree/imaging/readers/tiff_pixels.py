@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from slidefree.imaging.readers.chunks import ChunkCache
 from slidefree.imaging.readers.layout import Layout, check_decoded_size
 
 RAW_STRIP_BYTES = 1 << 20
+END_OF_IMAGE = b"\xff\xd9"
+# Adobe's marker for channels that are stored as RGB, which in a TIFF only a tag tells.
+UNTRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 
 class OpenTiff:
@@ -38,6 +42,8 @@ class SeriesPixels:
             raise InputError(f"{tiff.file.filehandle.path}: its pages are not Y by X planes. Save it as OME-TIFF.")
         self.layout, self.planes = layout, np.arange(math.prod(leading)).reshape(leading)
         self.row_bytes = self.width * self.samples * self.dtype.itemsize
+        simple = self.dtype == np.uint8 and self.samples in (1, 3) and self.separate == 1 and not self.key.jpegheader
+        self.plain_jpeg = simple and find_spec("simplejpeg") is not None  # A minimal environment lacks it.
         # Plain bytes can be cut anywhere, even if the file stores a whole slide as one strip.
         self.raw = self.key.is_final and not self.key.is_tiled
         if self.raw:
@@ -96,9 +102,24 @@ class SeriesPixels:
             blank = 255 if self.samples == 3 and self.dtype == np.uint8 else 0
             return np.full((*size, self.samples), blank, self.dtype)
         data = self._bytes(page, page.dataoffsets[index], page.databytecounts[index])
-        # libjpeg would finish a cut-off tile in grey and only warn.
-        if self.key.compression == tifffile.COMPRESSION.JPEG and not data.rstrip(b"\0").endswith(b"\xff\xd9"):
-            raise ValueError(f"the JPEG tile at x={columns.start}, y={rows.start} is damaged")
         tables = page.jpegtables or self.key.jpegtables
+        if self.key.compression == tifffile.COMPRESSION.JPEG:
+            try:
+                if not data.rstrip(b"\0").endswith(END_OF_IMAGE):
+                    raise ValueError("it is cut short")
+                if self.plain_jpeg:
+                    return _strict_jpeg(data, tables, self.key.photometric)[: size[0], : size[1]]
+            except ValueError as error:
+                raise ValueError(f"the JPEG tile at x={columns.start}, y={rows.start} is damaged: {error}") from None
         segment = page.keyframe.decode(data, index, jpegtables=tables, jpegheader=self.key.jpegheader)[0]
         return np.asarray(segment[0, : size[0], : size[1]])
+
+
+def _strict_jpeg(data: bytes, tables: bytes | None, photometric: int) -> np.ndarray:
+    """tifffile's decoder drops libjpeg's warnings, and would finish a damaged tile with wrong pixels."""
+    import simplejpeg
+
+    colour = photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+    marker = UNTRANSFORMED if photometric == tifffile.PHOTOMETRIC.RGB else b""
+    stream = b"".join([data[:2], marker, (tables or b"")[2:-2], data[2:]])
+    return np.asarray(simplejpeg.decode_jpeg(stream, "RGB" if colour else "GRAY", strict=True))

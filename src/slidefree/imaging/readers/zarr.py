@@ -7,7 +7,7 @@ from typing import Any
 from slidefree.errors import InputError, require
 from slidefree.imaging.image import RGB_NAMES, Image, Level
 from slidefree.imaging.readers.chunks import ChunkCache
-from slidefree.imaging.readers.layout import Layout, resolve_layout
+from slidefree.imaging.readers.layout import Layout, check_decoded_size, resolve_layout
 from slidefree.imaging.readers.units import to_micrometres, with_spacing
 
 AXIS_OF_TYPE = {"channel": "C", "time": "T"}
@@ -34,6 +34,8 @@ def open_zarr(path: Path, axes: str | None) -> Image:
     stored = "".join(AXIS_OF_TYPE.get(axis.get("type", ""), axis["name"].upper()[0]) for axis in listed)
     arrays = [group[dataset["path"]] for dataset in pyramid["datasets"]]
     layout = resolve_layout(path, stored, arrays[0].shape, axes)
+    for array in arrays:
+        check_decoded_size(path, array.chunks, array.dtype.itemsize)
 
     def planes(array: Any) -> list[int]:
         return [size for axis, size in zip(layout.axes, array.shape, strict=True) if axis not in "YX"]

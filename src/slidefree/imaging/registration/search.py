@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft
 
 from slidefree.imaging.registration.features import Side, band_pass, blur, directions, levelled, whitening
-from slidefree.imaging.resample import shrunk
+from slidefree.imaging.resample import pooled_to, shrunk
 from slidefree.parallel import map_ahead
 
 SCALES = np.geomspace(0.68, 1.47, 15)  # Beyond what the pixel sizes say: tissue shrinks, and headers err.
@@ -27,7 +27,7 @@ def _cell_features(side: Side, cell: float, centre: np.ndarray, radius: float) -
     density = side.density(view.read(top, left, size, size, fill=np.nan))
 
     def pooled(planes: np.ndarray) -> np.ndarray:
-        return cv2.resize(planes, (cells, cells), interpolation=cv2.INTER_AREA).reshape(cells, cells, -1)
+        return pooled_to(planes, cells, cells)
 
     offsets = (np.arange(cells) + 0.5 - cells / 2) * cell
     inside = side.tissue_at(np.dstack(np.meshgrid(offsets, offsets)) + centre)

@@ -11,6 +11,7 @@ from scipy.sparse.linalg import spsolve
 from scipy.spatial import KDTree
 
 from slidefree.imaging.image import Level
+from slidefree.imaging.resample import pooled_to
 
 Fields = Any  # (N, Y, X, C) float32, sliced on demand.
 MIN_OVERLAP = 12  # Pixels.
@@ -90,7 +91,7 @@ def _shading_terms(span: tuple[slice, slice], size: np.ndarray, cells: tuple[int
 
 
 def _pooled(pixels: np.ndarray, cells: tuple[int, int]) -> np.ndarray:
-    return cv2.resize(pixels, cells[::-1], interpolation=cv2.INTER_AREA).reshape(cells[0] * cells[1], -1)
+    return pooled_to(pixels, *cells).reshape(cells[0] * cells[1], -1)
 
 
 def estimate_shading(fields: Fields, corners: np.ndarray) -> np.ndarray:

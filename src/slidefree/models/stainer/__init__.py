@@ -4,14 +4,17 @@ from typing import Any
 
 from .configuration_baselines import CycleDiffusionConfig, CycleGanConfig, StableConfig
 from .configuration_bit_stainer import BitStainerConfig
+from .configuration_compact import CompactStainerConfig
 from .image_processing_bit_stainer import BitStainerImageProcessor
 from .modeling_bit_stainer import BitStainerModel
+from .modeling_compact import CompactStainerModel
 from .modeling_cyclediffusion import CycleDiffusionStainerModel
 from .modeling_cyclegan import CycleGanStainerModel
 from .modeling_stable import StableStainerModel
 
 STAINERS: dict[Any, Any] = {
     BitStainerConfig: BitStainerModel,
+    CompactStainerConfig: CompactStainerModel,
     CycleGanConfig: CycleGanStainerModel,
     StableConfig: StableStainerModel,
     CycleDiffusionConfig: CycleDiffusionStainerModel,

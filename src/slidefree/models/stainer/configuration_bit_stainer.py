@@ -14,6 +14,9 @@ class BitStainerConfig(PreTrainedConfig):
         intermediate_size: Width of its feed-forward layers. By default four times `hidden_size`.
         position_size: Width of its position embedding. By default `hidden_size`.
         fusion: How the stored H&E prototype enters the style: "adain", or "add" for some converted checkpoints.
+        context_slices: How many neighbouring slices it takes. The processor says where they lie.
+        volume_style: Whether `slidefree stain` gives all tiles of a volume their mean style.
+        tile_overlap: The least share of a tile that `slidefree stain` blends with the next.
         tile_size: Side of the training tiles. Attention and the style span a tile, so staining uses the same.
         mpp: Training pixel size in µm, to which inputs are resampled. None takes inputs as they are.
     """
@@ -27,6 +30,9 @@ class BitStainerConfig(PreTrainedConfig):
     intermediate_size: int | None = None
     position_size: int | None = None
     fusion: str = "adain"
+    context_slices: int = 0
+    volume_style: bool = False
+    tile_overlap: float = 0.1
     tile_size: int = 512
     mpp: float | None = None
     initializer_range: float = 0.02

@@ -1,6 +1,7 @@
 """From raw phase slices to the generator's input."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import BaseImageProcessor, BatchFeature
 from .intensity import SavesIntensityModule, apply_window, as_array, ordinary_values
 
 MAX_SAMPLE = 1 << 22  # Pixels from which a percentile is taken.
+CLEAR_SKEW = 0.2  # Below it, a stack does not show which way it runs.
 
 # The authors' notebooks, which their checkpoints were trained with. The defaults follow their paper.
 NOTEBOOK_RECIPE: dict[str, Any] = {"background": "divide", "background_sigma": 50.0, "median": True, "per_slice": True}
@@ -27,6 +29,9 @@ class BitStainerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         median: Whether a 3 x 3 median filter follows.
         percentiles: The values that become 0 and 1.
         per_slice: Take them from each slice and truncate to 8 bits, in place of one float window per volume.
+        context_offsets: Where, in µm from a slice, the neighbours lie that the model also sees.
+        focus_sign: That of `focus_skew` in the training stacks, or 0 if their contrast does not flip through focus.
+        usual: The range of a few traits over the training volumes.
     """
 
     def __init__(
@@ -36,6 +41,9 @@ class BitStainerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         median: bool = False,
         percentiles: Sequence[float] = (1.0, 99.9),
         per_slice: bool = False,
+        context_offsets: Sequence[float] = (),
+        focus_sign: int = 0,
+        usual: Mapping[str, Sequence[float]] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -43,6 +51,12 @@ class BitStainerImageProcessor(SavesIntensityModule, BaseImageProcessor):
             raise ValueError(f"background is {background!r}; choose 'subtract', 'divide' or 'none'.")
         self.background, self.background_sigma, self.median = background, background_sigma, median
         self.percentiles, self.per_slice = list(percentiles), per_slice
+        self.context_offsets, self.focus_sign, self.usual = list(context_offsets), focus_sign, usual
+
+    @property
+    def flattening(self) -> tuple[Any, ...]:
+        """The settings that decide a single slice."""
+        return self.background, self.background_sigma, self.median, self.percentiles, self.per_slice
 
     @property
     def margin(self) -> int:
@@ -82,11 +96,44 @@ class BitStainerImageProcessor(SavesIntensityModule, BaseImageProcessor):
         """(N, Y, X) in [0, 1] to (N, 3, Y, X)."""
         return torch.stack([scaled, 1 - scaled, scaled], 1)
 
-    def preprocess(self, images: Any, *, window: Any = None, return_tensors: str | None = "pt") -> BatchFeature:
+    def neighbours(self, read: Callable[[int], np.ndarray], z: int, depth: int, z_step: float) -> list[np.ndarray]:
+        """The planes at the offsets from slice `z`: interpolated between slices, and the outermost beyond them."""
+        planes = []
+        for offset in self.context_offsets:
+            place = round(min(max(z + offset / z_step, 0), depth - 1), 3)
+            below, share = math.floor(place), place % 1
+            planes.append((1 - share) * read(below) + share * read(below + 1) if share else read(below))
+        return planes
+
+    def focus_skew(self, context: np.ndarray) -> float:
+        """The skewness of the change through focus, from (..., K) neighbours.
+
+        Nuclei are few and denser than what surrounds them, so its sign tells which way a phase stack runs.
+        """
+        change = context[..., -1].astype(np.float64) - context[..., 0]
+        return float(np.mean((change - change.mean()) ** 3) / max(change.std(), 1e-6) ** 3)
+
+    def runs_backwards(self, skew: float) -> bool:
+        return skew * self.focus_sign < -CLEAR_SKEW
+
+    def _context(self, volume: np.ndarray, z_step: float | None) -> np.ndarray:
+        if z_step is None or not z_step > 0:
+            raise ValueError("This model looks at neighbouring slices. Give their distance in µm as z_step.")
+
+        def around(z: int, step: float) -> np.ndarray:
+            return np.stack(self.neighbours(volume.__getitem__, z, len(volume), step))
+
+        backwards = self.runs_backwards(self.focus_skew(np.moveaxis(around(len(volume) // 2, z_step), 0, -1)))
+        return np.stack([around(z, -z_step if backwards else z_step) for z in range(len(volume))])
+
+    def preprocess(
+        self, images: Any, *, window: Any = None, z_step: float | None = None, return_tensors: str | None = "pt"
+    ) -> BatchFeature:
         """Prepare a (Y, X) slice, or a (Z, Y, X) array or list of the slices of one volume, at the model's pixel size.
 
         Args:
             window: The flattened values that map to 0 and 1. By default they are measured on the slices given.
+            z_step: The distance between the slices in µm, for a model that takes `context_values`.
         """
         slices = [as_array(image) for image in images] if isinstance(images, list | tuple) else as_array(images)
         volume = np.asarray(slices)
@@ -101,7 +148,9 @@ class BitStainerImageProcessor(SavesIntensityModule, BaseImageProcessor):
             window = self.measure_window(flat)
         scaled = [self.scale(plane, self.measure_window([plane]) if window is None else window) for plane in flat]
         pixel_values = self.stack(torch.from_numpy(np.stack(scaled)))
-        return BatchFeature({"pixel_values": pixel_values.numpy()}, tensor_type=return_tensors)
+        deep = self.context_offsets and len(scaled) > 1
+        context = {"context_values": self._context(np.stack(scaled), z_step)} if deep else {}
+        return BatchFeature({"pixel_values": pixel_values.numpy()} | context, tensor_type=return_tensors)
 
 
 def _sample(parts: Iterable[np.ndarray]) -> np.ndarray:

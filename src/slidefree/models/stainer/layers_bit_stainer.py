@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_bit_stainer import BitStainerConfig
+from .winograd import Conv3x3
 
 
 def activate(x: Tensor) -> Tensor:
@@ -14,8 +15,8 @@ def activate(x: Tensor) -> Tensor:
 class EncoderLevel(nn.Module):
     def __init__(self, outer: int, inner: int) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(outer, inner, 3, padding=1)
-        self.conv2 = nn.Conv2d(inner, inner, 3, padding=1)
+        self.conv1 = Conv3x3(outer, inner)
+        self.conv2 = Conv3x3(inner, inner)
         self.down = nn.Conv2d(inner, inner, 2, stride=2)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +100,7 @@ class ModulatedConv(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, style_size: int) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.conv = Conv3x3(inputs, outputs)
         self.affine = nn.Linear(style_size, inputs)
         self.gate = nn.Parameter(torch.zeros(1))
 

@@ -17,8 +17,9 @@ from slidefree.inference.loading import (
     ENCODER,
     load_encoder_processor,
     load_model,
-    model_sha256,
     quiet_transformers,
+    tensor_digests,
+    weights_sha256,
 )
 from slidefree.intensity import channel_matrix
 from slidefree.models import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
@@ -58,7 +59,7 @@ class Networks(nn.Module):
                 "`slidefree convert` makes one from a timm ViT."
             )
         inherited = SimplerImageProcessor() if start is None else load_encoder_processor(start)
-        self.start_sha256 = None if start is None else model_sha256(start, inherited)
+        self.start_sha256 = None if start is None else weights_sha256(tensor_digests(start))
 
         fields = (
             {}

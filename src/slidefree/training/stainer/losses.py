@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from skimage.color import hed_from_rgb
 from torch import Tensor
+
+DARKEST, NUCLEAR_WEIGHT = 0.05, 0.3
 
 
 def least_squares_loss(scores: Tensor, target: float) -> Tensor:
@@ -43,6 +46,19 @@ def polarity_loss(inputs: Tensor, stain: Tensor, *, flattened: bool) -> Tensor:
     salience = (x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)).abs() if flattened else x
     a, b = (F.avg_pool2d(each, 4).flatten() for each in (salience, 1 - stain.float().mean(1, keepdim=True)))
     return 1 - F.cosine_similarity(a - a.mean(), b - b.mean(), 0, eps=1e-3)
+
+
+def guidance_loss(stain: Tensor, target: Tensor) -> Tensor:
+    """Ours: the errors in colour and in haematoxylin. The (N, 5, h, w) target is RGB and the trust in each.
+
+    Squared, the second would smear doubtful nuclei and swell them. At the first power it would drop them.
+    """
+    colours, trust_colour, trust_nuclei = target.split([3, 1, 1], 1)
+    to_haematoxylin = torch.tensor(hed_from_rgb[:, :1, None], dtype=torch.float32, device=stain.device)
+    density = ((colours + DARKEST).log() - (stain.float() + DARKEST).log()).mul(to_haematoxylin).sum(1, keepdim=True)
+    return (trust_colour * (stain - colours).square()).mean() + NUCLEAR_WEIGHT * (
+        trust_nuclei * density.abs().pow(1.5)
+    ).mean()
 
 
 def masked(images: Tensor, size: int, share: float) -> Tensor:

@@ -14,7 +14,14 @@ from transformers import PreTrainedModel
 from slidefree.errors import InputError, reading, require
 from slidefree.inference.loading import COMPANION, default_device, quiet_transformers
 from slidefree.models import BitStainerImageProcessor
-from slidefree.models.stainer import STAINERS, BitStainerConfig, CycleDiffusionConfig, CycleGanConfig, StableConfig
+from slidefree.models.stainer import (
+    STAINERS,
+    BitStainerConfig,
+    CompactStainerConfig,
+    CycleDiffusionConfig,
+    CycleGanConfig,
+    StableConfig,
+)
 from slidefree.progress import note
 from slidefree.training.stainer.discriminators import Discriminator, Memories
 from slidefree.training.stainer.recipes import StainerRecipe
@@ -27,8 +34,15 @@ class Group(nn.ModuleDict):
         return work()
 
 
+def network_of(model: PreTrainedModel) -> str:
+    """Its name in a recipe."""
+    return "uvcgan2" if isinstance(model.config, BitStainerConfig) else model.config.model_type.removesuffix("_stainer")
+
+
 def _config(recipe: StainerRecipe) -> Any:
     scale = recipe.scale
+    if recipe.network == "compact":
+        return CompactStainerConfig(widths=[3 * scale, 6 * scale])
     if recipe.network == "cyclegan":
         return CycleGanConfig(widths=[scale << level for level in range(3)])
     if recipe.network == "stable":
@@ -48,7 +62,14 @@ class Networks(nn.Module):
     styles_seen: Tensor  # Batches in the prototype.
 
     def __init__(
-        self, recipe: StainerRecipe, start: PreTrainedModel | None, processor: BitStainerImageProcessor, **tiles: Any
+        self,
+        recipe: StainerRecipe,
+        start: PreTrainedModel | None,
+        processor: BitStainerImageProcessor,
+        *,
+        cycles: bool,
+        tile_size: int,
+        mpp: float,
     ) -> None:
         super().__init__()
         torch.manual_seed(recipe.seed)
@@ -57,14 +78,24 @@ class Networks(nn.Module):
             raise InputError(
                 f"{recipe.init}: is a {start.config.model_type}, not a {config.model_type}. Check --recipe."
             )
-        ab = STAINERS[type(config)](config) if start is None else copy.deepcopy(start).cpu()
-        ab.config.update(tiles)
+        config = config if start is None else copy.deepcopy(start.config)
+        config.mpp = mpp
+        if recipe.network != "compact":
+            config.tile_size = tile_size
+        if recipe.network in ("uvcgan2", "compact"):
+            config.context_slices = len(processor.context_offsets)
+        if recipe.network == "uvcgan2":
+            config.update({"volume_style": recipe.volume_style, "tile_overlap": recipe.tile_overlap})
+        ab = STAINERS[type(config)](config)
+        if start is not None:  # What it lacks, the layer for neighbouring slices, starts at zero.
+            ab.load_state_dict(start.state_dict(), strict=False)
         self.generators, self.discriminators, self.memories = Group({"ab": ab}), Group(), nn.ModuleDict()
-        if recipe.network != "cyclediffusion":
+        if cycles and recipe.network != "cyclediffusion":
             self.generators["ba"] = type(ab)(ab.config) if start is None else copy.deepcopy(ab)
+            kind = "uvcgan2" if recipe.network == "compact" else recipe.network
             for domain in "ab":
-                self.discriminators[domain] = critic = Discriminator(recipe.network, recipe.scale)
-                self.memories[domain] = Memories(recipe.network, critic.width, ab.config.tile_size)
+                self.discriminators[domain] = critic = Discriminator(kind, recipe.scale)
+                self.memories[domain] = Memories(kind, critic.width, tile_size)
         if start is None and recipe.unit_gain and recipe.network == "uvcgan2":
             for name, weight in self.generators.named_parameters():
                 if weight.ndim == 4 and ".decoder." not in name:  # The decoder normalises its own.
@@ -91,14 +122,15 @@ class Networks(nn.Module):
             stored = load_file(file)
         for name, module in self._companions().items():
             own = {key.removeprefix(f"{name}."): value for key, value in stored.items() if key.startswith(f"{name}.")}
-            if {k: v.shape for k, v in own.items()} == {k: v.shape for k, v in module.state_dict().items()}:
-                module.load_state_dict(own)
+            shapes = {key: value.shape for key, value in module.state_dict().items()}
+            if own and all(shapes.get(key) == value.shape for key, value in own.items()):
+                module.load_state_dict(own, strict=False)
             else:
                 note(f"{source}: its {name} has another size in this recipe, and starts afresh.")
 
     def share_pretraining(self) -> None:
         """Both directions, and the average, start from the one pretrained generator."""
-        for module in (self.generators["ba"], self.average, self.best):
+        for module in (*list(self.generators.values())[1:], self.average, self.best):
             module.load_state_dict(self.generators["ab"].state_dict())
 
     @torch.no_grad()

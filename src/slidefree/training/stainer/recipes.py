@@ -1,25 +1,25 @@
 """How to train a stainer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from slidefree.errors import InputError, check_choice, check_positive, check_share
 from slidefree.training.recipe import LoopSettings
 
 STAGES = "pretrain", "translate"
-NETWORKS = "uvcgan2", "cyclegan", "stable", "cyclediffusion"
+NETWORKS = "auto", "uvcgan2", "compact", "cyclegan", "stable", "cyclediffusion"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StainerRecipe(LoopSettings):
     """The defaults are the paper's or, where it is silent, its code's. What is ours says so."""
 
-    init: str | None = (
-        None  # A stainer to start from. It brings its sizes and its preprocessing, and skips pretraining.
-    )
+    init: str | None = None  # A stainer to start from. It brings its sizes and preprocessing, and skips pretraining.
+    distill: bool = False  # Ours: `init` is a teacher, and a new network learns its stain.
+    teacher_megapixels: float = 32.0  # That the teacher stains.
     subset: str | None = None  # Of a dataset that has several.
     channels: str | None = None  # Of the phase volumes, if they have several.
-    network: str = "uvcgan2"
+    network: str = "uvcgan2"  # Our auto is the start's, or else compact where there are pairs.
     width: int = 48  # Of the generator's first level. All other networks scale with it.
     layers: int = 12  # Of its transformer.
     unit_gain: bool = False  # Ours: He's start for the convolutions. From the paper's, a narrow net passes no signal.
@@ -27,6 +27,19 @@ class StainerRecipe(LoopSettings):
     finest_mpp: float = 0.0  # Ours: finer data is shrunk to this pixel size.
     background: str = "subtract"  # Or divide, none, or our auto: none where empty places are dark.
     all_flips: bool = False  # Ours. The paper only mirrors the H&E.
+    context: tuple[float, ...] = ()  # Ours: the network also sees the slices so many µm above and below.
+    volume_style: bool = False  # Ours: `stain` gives all of a volume's tiles their mean style.
+    tile_overlap: float = 0.1  # In `stain`.
+
+    # Pairs, which are all ours.
+    phantoms: int = 0  # Volumes grown from the H&E, where the stacks' contrast flips through focus.
+    guidance_share: float = 0.0  # Of the pairs, from fluorescence, where there are phantoms too. 0 leaves it unused.
+    blank_share: float = 0.0  # Of the pairs: noise, to be stained as glass.
+    flat_share: float = 0.05  # Of the pairs, shown without their neighbours.
+    pair_stage_share: float = 0.8  # Of all steps, which fluorescence alone takes before the cycles start.
+    pair_batch_size: int = 12
+    pair_lr: float = 2e-4
+    guidance_weight: float = 300.0
 
     steps: tuple[int, int] = (37_500, 255_000)  # Of the two stages: 50 and 170 epochs of 3,000 tiles.
     batch_size: tuple[int, int] = (4, 2)  # Of each domain, per process.
@@ -71,16 +84,21 @@ class StainerRecipe(LoopSettings):
             "mask_size",
             "content_channels",
             "diameter",
+            "pair_lr",
+            "pair_batch_size",
+            "teacher_megapixels",
         )
         check_positive(**{name: getattr(self, name) for name in positive})
         check_positive(steps=sum(self.steps), batch_size=min(self.batch_size), layers=self.layers)
-        for name in ("mask_share", "decay_share", "average_momentum", "prototype_momentum"):
+        for name in (field.name for field in fields(self) if field.name.endswith(("_share", "_momentum"))):
             check_share(name.replace("_", "-"), getattr(self, name))
         check_share("fusion", max(self.fusion))
         if self.width % 3 or not self.width or self.tile_size < 32 or self.validation_tiles < 2 or max(self.betas) >= 1:
             raise InputError(
                 "Give a --width that 3 divides, a --tile-size from 32, --validation-tiles from 2 and --betas below 1."
             )
+        if self.tile_overlap > 0.75 or 0 in self.context:
+            raise InputError("Give a --tile-overlap of at most 0.75, and distances above 0 for --context.")
         if not 2 <= self.sampling_steps <= 1000:
             raise InputError(f"--sampling-steps is {self.sampling_steps}; give 2 to 1000.")
 
@@ -90,6 +108,11 @@ class StainerRecipe(LoopSettings):
         return self.width * 4 // 3
 
 
+# What we add to the paper's method, switched off.
+_PUBLISHED: dict[str, Any] = {
+    name: getattr(StainerRecipe, name)
+    for name in ("network", "context", "volume_style", "tile_overlap", "phantoms", "guidance_share", "blank_share")
+}
 _PLAIN: dict[str, Any] = {"content_weight": 0.0, "style_weight": 0.0, "fusion": (0.0, 0.0)}
 _UNGUARDED: dict[str, Any] = _PLAIN | {"penalty_weight": 0.0, "betas": (0.5, 0.999)}
 # The rows of the paper's table, by what each changes in a recipe.
@@ -110,7 +133,7 @@ METHODS: dict[str, dict[str, Any]] = {
 
 def as_method(recipe: StainerRecipe, method: str) -> StainerRecipe:
     """A baseline, at the size and length of `recipe`."""
-    changed = replace(recipe, **METHODS[method])
+    changed = replace(recipe, **_PUBLISHED | METHODS[method])
     if changed.network == "uvcgan2":
         return changed
     tile_size = recipe.tile_size if method == "cyclegan" else min(recipe.tile_size, 256)
@@ -132,10 +155,19 @@ _FINETUNE = replace(
     use_average=True,
     polarity_weight=4.0,
     validate_every=1000,
+    context=(1.0, 2.0, 4.0, 8.0),
+    volume_style=True,
+    tile_overlap=0.25,
+    phantoms=256,
+    guidance_share=0.3,
+    blank_share=0.04,
 )
 _QUICK = replace(
     _FINETUNE,
+    network="auto",
     width=12,
+    phantoms=64,
+    pair_lr=2e-3,
     unit_gain=True,
     layers=1,
     tile_size=64,
@@ -152,6 +184,17 @@ _QUICK = replace(
     checkpoint_every=100,
     validate_every=500,
 )
-RECIPES = {"paper": _PAPER, "finetune": _FINETUNE, "quick": _QUICK}
+_DISTILL = replace(
+    _QUICK,
+    distill=True,
+    network="compact",
+    width=6,
+    steps=(0, 4000),
+    pair_lr=3e-3,
+    validate_every=2000,
+    checkpoint_every=500,
+)
+RECIPES = {"paper": _PAPER, "finetune": _FINETUNE, "quick": _QUICK, "distill": _DISTILL}
+RECIPES["quick-paper"] = as_method(_QUICK, "full")
 for _method in list(METHODS)[:-1]:
     RECIPES |= {_method: as_method(_PAPER, _method), f"quick-{_method}": as_method(_QUICK, _method)}

@@ -8,10 +8,13 @@ from torch.utils.checkpoint import checkpoint
 
 from slidefree.training.loop import Figures, Objective
 from slidefree.training.stainer.crops import Crops
+from slidefree.training.stainer.losses import guidance_loss
 from slidefree.training.stainer.networks import Networks
+from slidefree.training.stainer.pairs import TARGET_CHANNELS
 from slidefree.training.stainer.recipes import STAGES
 
 Batch = dict[str, Tensor]  # `a` and `b`, and what one turn leaves for the next.
+Terms = dict[str, Tensor]
 
 
 class StainerStage(Objective):
@@ -30,6 +33,29 @@ class StainerStage(Objective):
         if self.recipe.gradient_checkpointing:
             return checkpoint(network, images, use_reentrant=False, **options)
         return network(images, **options)
+
+    def generate(
+        self,
+        direction: str,
+        images: Tensor,
+        *,
+        real_phase: bool = False,
+        features: bool = False,
+        context: Batch | None = None,
+    ) -> Any:
+        """Real phase images get the fused style, and the neighbouring slices in the batch `context`."""
+        options: dict[str, Any] = {}
+        if self.recipe.network == "uvcgan2":
+            options = {"fuse_style": real_phase, "output_hidden_states": features}
+        if context is not None and "context" in context:
+            options["context_values"] = self.on_device(context, "context")
+        return self.run(self.networks.generators[direction], images, **options)
+
+    def guidance(self, batch: Batch) -> Tensor:
+        inputs, target = self.on_device(batch, "pairs").tensor_split([-TARGET_CHANNELS], 1)
+        context = {"context": inputs[:, 1:]} if inputs.shape[1] > 1 else None
+        stain = self.generate("ab", self.crops.processor.stack(inputs[:, 0]), real_phase=True, context=context).images
+        return guidance_loss(stain, target)
 
     def adam(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
         group = {"params": list(module.parameters()), "peak_lr": lr}
