@@ -82,7 +82,7 @@ def depth(work: Path, shared: Path, changes: dict[str, object], split: str) -> N
 def paper(work: Path, shared: Path, changes: dict[str, object], split: str) -> None:
     """For as long as `guided` trained, which must have run before."""
     log, changes = read_log(work / "guided/log.jsonl"), changes | {"recipe": "quick-paper"}
-    budget = np.dot([line["seconds"] for line in log], np.diff([0, *(line["step"] for line in log)]))
+    budget = np.median([line["seconds"] for line in log]) * log[-1]["step"]
     trial = {"steps": (0, PAPER_STEP_TRIAL), "log_every": 1, "validation_features": "none"}
     timing = read_log(train(simulated_tiles(work), work / "paper-timing", changes | trial) / "log.jsonl")
     steps = round(0.97 * budget / np.median([line["seconds"] for line in timing]))

@@ -1,7 +1,11 @@
+import time
+
 import pytest
 
 from slidefree import InputError
+from slidefree.cache import cached
 from slidefree.outputs import folder_is_current, staged_file, staged_folder
+from slidefree.parallel import map_ahead
 from slidefree.provenance import make_record
 
 
@@ -44,3 +48,12 @@ def test_what_a_killed_run_left_is_cleared(tmp_path):
         file.write("whole")
 
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "whole"}
+
+
+def test_two_runs_that_need_one_cache_entry_build_it_once():
+    built = []
+
+    def entry(_):
+        return cached("test", "key", lambda folder: built.append(time.sleep(0.2)), keep=1)
+
+    assert len(set(map_ahead(entry, range(2), workers=2))) == 1 and len(built) == 1

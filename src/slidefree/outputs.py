@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from slidefree.errors import InputError
 from slidefree.provenance import Record, is_current, parse_record
@@ -29,6 +30,14 @@ def check_replaceable(path: Path, *, ours: bool) -> None:
 
 
 @contextmanager
+def writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{out}: cannot be written ({error}). Free some space, or give --out another path.") from error
+
+
+@contextmanager
 def exclusive(lock_file: Path, out: Path) -> Iterator[None]:
     """Hold the right to write `out`. The system drops the lock if the process dies."""
     lock = FileLock(lock_file, timeout=0)
@@ -47,14 +56,13 @@ def _workspace(out: Path, scratch: Path) -> Iterator[Path]:
     """An empty hidden folder on the file system of `out`, so that finishing is a rename."""
     owned = False
     try:
-        (scratch / "work").mkdir(parents=True, exist_ok=True)
-        with exclusive(scratch / "lock", out):
-            owned = True
-            shutil.rmtree(scratch / "work")  # What a killed run left.
-            (scratch / "work").mkdir()
-            yield scratch / "work"
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written ({error}). Free some space, or give --out another path.") from error
+        with writing(out):
+            (scratch / "work").mkdir(parents=True, exist_ok=True)
+            with exclusive(scratch / "lock", out):
+                owned = True
+                shutil.rmtree(scratch / "work")  # What a killed run left.
+                (scratch / "work").mkdir()
+                yield scratch / "work"
     finally:
         if owned:
             shutil.rmtree(scratch, ignore_errors=True)

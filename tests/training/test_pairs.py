@@ -37,12 +37,15 @@ def picture(cohort):
     return read(cohort, "truth/he")[12] / np.float32(255)
 
 
-def test_a_phantoms_slices_hold_as_many_nuclei_as_its_picture_and_they_end_in_depth(picture):
+def test_a_phantoms_nuclei_lie_where_its_pictures_do_and_end_in_depth(picture):
     phantom = grow_phantom(picture, 0.5, 1, 8, ABSORPTION * 0.6, np.random.default_rng(0))
 
     masks = [nuclei_in(np.exp(-plane), 0.5, 8) > 0 for plane in phantom[[12, 13, 22, 30]]]
 
-    assert 0.6 < np.mean(masks) / (nuclei_in(picture, 0.5, 8) > 0).mean() < 1.7
+    densities = [
+        ndimage.gaussian_filter(1.0 * mask, 12).ravel() for mask in (np.mean(masks, 0), nuclei_in(picture, 0.5, 8) > 0)
+    ]
+    assert np.corrcoef(*densities)[0, 1] > 0.6
     assert dice(masks[0], masks[1]) > 0.7 > 0.5 > dice(masks[0], masks[2])
 
 
@@ -65,7 +68,7 @@ def test_the_guidance_loss_is_the_trusted_error_in_colour_and_haematoxylin():
 
     ours, theirs = (-np.log(x + 0.05) @ hed_from_rgb[:, 0] for x in (stain, target[..., :3]))
     expected = (target[..., 3:4] * (stain - target[..., :3]) ** 2).mean() + 0.3 * (
-        target[..., 4] * np.abs(ours - theirs) ** 1.5
+        target[..., 4] * np.abs(ours - theirs) ** 1.3
     ).mean()
     assert loss.item() == pytest.approx(expected, rel=1e-5)
 

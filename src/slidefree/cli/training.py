@@ -75,7 +75,7 @@ def train_stainer(
     context: typer.Context,
     data: Data,
     out: OutFolder,
-    recipe: Annotated[str, Option(help="paper, finetune, quick, a baseline such as cyclegan, or a file.")] = "finetune",
+    recipe: Annotated[str, Option(help="paper, finetune, quick, distill, a baseline, or a file.")] = "finetune",
     init: Init = None,
     stages: Annotated[str, Option(help="Which stages to run.")] = "pretrain,translate",
 ) -> None:

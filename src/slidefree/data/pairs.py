@@ -128,9 +128,9 @@ class PairTiler:
         sim, he = (replace(side, image=copies.enter_context(with_pyramid(side.image))) for side in (sim, he))
         try:
             return he, *_registered(sim, he)
-        except InputError as error:
+        except align.MismatchError as error:
             hint = "run `slidefree register` with landmarks first. If they are already registered, add --aligned"
-            raise InputError(str(error).replace("give --landmarks", hint)) from None
+            raise align.MismatchError(error.finding, hint) from None
 
     def rows(self, pair: Pair) -> Iterator[dict[str, Any]]:
         """Tiles on the slide-free image's grid, where both sides show tissue and the alignment is trusted."""

@@ -17,8 +17,9 @@ from slidefree.imaging.phase import PhaseOptics
 
 DEPTH, MARGIN = 48.0, 12.0  # µm. The margins hold tissue whose light reaches into the part that is kept.
 DRIFT, JITTER = 0.5, 2.0  # At most how far, in µm, the tissue slants for each µm of depth, and a nucleus strays.
+TOUCH = 0.02  # The share of a nucleus that may lie in others.
 GRAIN = 0.6  # µm.
-ATTEMPTS = 40  # To place a nucleus, for each one of the picture.
+ATTEMPTS = 100  # To place a nucleus, for each one of the picture.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def grow_phantom(
     """(Z, S, S, 3) optical density in these `stain_colours`, from an (S, S, 3) H&E picture in [0, 1].
 
     What lies between the nuclei is drawn out in depth, at a slant. Copies of each nucleus become spheroids near its
-    place at random depths, until they fill at least the share that they fill in the picture.
+    place at random depths, until they are as dense as in the picture or, more often, no more fit.
     """
     side, depth, across = len(rgb), round(DEPTH / z_step), diameter / mpp
     density, labels = optical_density(rgb), nuclei_in(rgb, mpp, diameter)
@@ -103,15 +104,15 @@ def grow_phantom(
     grain = np.exp(grain * (rng.uniform(0.05, 0.2) / grain.std()))
     for _ in range(ATTEMPTS * len(nuclei)):
         nucleus, middle, scale = nuclei[rng.integers(len(nuclei))], rng.uniform(0, depth), rng.uniform(0.9, 1.2)
-        half = nucleus.radius * scale * rng.uniform(0.9, 1.3) * mpp / z_step
+        half = nucleus.radius * scale * rng.uniform(0.85, 1.25) * mpp / z_step
         zs = np.flatnonzero(np.abs(np.arange(depth) - middle) < 0.97 * half)
         shift = rng.normal(0, JITTER / mpp, 2) - slant[tuple(nucleus.place[::-1].astype(int))] * (middle - depth / 2)
         x, y = (nucleus.place + shift).astype(int)
-        if not (len(zs) and 0 <= min(x, y) <= max(x, y) < side):
+        if not (len(zs) and 0 <= min(x, y) <= max(x, y) < side) or taken[zs, y + reach, x + reach].any():
             continue
         box, angle = np.s_[zs[0] : zs[-1] + 1, y : y + 2 * reach, x : x + 2 * reach], rng.normal(0, 15)
         body = np.stack([nucleus.section(scale * np.sqrt(1 - ((z - middle) / half) ** 2), angle, reach) for z in zs])
-        if not (taken[box] & (inside := body[..., 3] > 0.5)).any():
+        if (taken[box] & (inside := body[..., 3] > 0.5)).sum() <= TOUCH * inside.sum():
             volume[box] = volume[box] * (1 - body[..., 3:]) + body[..., :3] * np.rot90(
                 grain[box[0]], rng.integers(4), (1, 2)
             )

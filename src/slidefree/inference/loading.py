@@ -50,8 +50,9 @@ def _loading(source: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The Hub client, safetensors and transformers share no exception type.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"{source}: cannot be loaded as a model ({str(error).strip().splitlines()[0]}). Give a model folder or "
+            f"{source}: cannot be loaded as a model ({cause}). Give a model folder or "
             "a Hub name that you can reach. `slidefree convert` makes a folder from a checkpoint."
         ) from error
 

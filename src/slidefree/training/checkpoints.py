@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -29,12 +29,7 @@ def _lasting(name: str) -> str:
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], record: Record) -> None:
     with staged_file(path) as staged:
-        try:
-            save_file(
-                {k: v.detach().contiguous() for k, v in tensors.items()}, staged, {"slidefree": json.dumps(record)}
-            )
-        except SafetensorError as error:
-            raise OSError(error) from error
+        save_file({k: v.detach().contiguous() for k, v in tensors.items()}, staged, {"slidefree": json.dumps(record)})
 
 
 def save_checkpoint(path: Path, state: nn.Module, optimizers: Optimizers, record: Record) -> None:

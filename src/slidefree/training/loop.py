@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from slidefree.errors import InputError, TrainingError
 from slidefree.inference.precision import resolve_precision
-from slidefree.outputs import exclusive
+from slidefree.outputs import exclusive, writing
 from slidefree.parallel import map_ahead
 from slidefree.progress import progress
 from slidefree.provenance import Record
@@ -198,12 +198,9 @@ def start_run(folder: Path, settings: LoopSettings) -> Iterator[Run]:
         log_with=[log, *settings.trackers],
         project_dir=str(folder),
     )
-    with ExitStack() as stack:
+    with writing(folder), ExitStack() as stack:
         if accelerator.is_main_process:
-            try:
-                (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"{folder}: cannot be written ({error}). Give --out another folder.") from error
+            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
             stack.enter_context(exclusive(folder / "checkpoints" / ".lock", folder))
         accelerator.wait_for_everyone()
         flat = {

@@ -79,10 +79,11 @@ def mil_compare(
         [] if models else [(load_cohort(s, resident_bytes=1 << 28), m) for s, m in zip(sources, stated, strict=True)]
     )
     for model in (load_model(source, ENCODER) for source in models or []):
+        identity = Encoder(model).identity[:8]
         for source, modality in zip(sources, stated, strict=True):
             options = {"mpp": mpp, "z_step": z_step, "precision": precision, "modality": modality}
             options["channels"] = None if modality == "he" else channels
-            place = folder / "features" / f"{Encoder(model).identity[:8]}-{sources.index(source) + 1}"
+            place = folder / "features" / f"{identity}-{sources.index(source) + 1}"
             found.append((embedded_cohort([source], model, place, options), modality))
 
     names: dict[tuple[object, ...], str] = {}

@@ -25,7 +25,7 @@ MODELS = Path(__file__).parents[1] / "demo_models"
 NOMINAL_MPP = 0.5  # scikit-image does not state the pixel size of its colon image.
 WARNING = (
     "The two small models here were trained on simulated tissue, in minutes. They show how the commands work, and are "
-    "of no use on your own slides. The stainer learnt from the true H&E of each slice, which only a simulator has."
+    "of no use on your own slides."
 )
 
 

@@ -31,11 +31,16 @@ class Alignment:
     confidence: np.ndarray  # (h, w) over the fixed image: the local share of agreeing blocks, 0 off the tissue.
 
 
+class MismatchError(InputError):
+    def __init__(self, finding: str, remedy: str = "give --landmarks") -> None:
+        super().__init__(
+            f"{finding}. Check that both show the same tissue and that their pixel sizes are right, or {remedy}."
+        )
+        self.finding = finding
+
+
 def _refusal(fixed: Side, moving: Side, cause: str) -> InputError:
-    return InputError(
-        f"{moving.image.source} does not match {fixed.image.source}: {cause}. Check that both show the same tissue "
-        "and that their pixel sizes are right, or give --landmarks."
-    )
+    return MismatchError(f"{moving.image.source} does not match {fixed.image.source}: {cause}")
 
 
 @dataclass(frozen=True)

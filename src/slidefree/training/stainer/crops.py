@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -68,10 +69,12 @@ class Crops:
 
     def _blank(self, rng: np.random.Generator) -> np.ndarray:
         """Noise that is to become glass. Where no background is removed, only strong noise is sure to be no tissue."""
-        shape = self.size, self.size, 1 + len(self.processor.context_offsets)
-        noise = ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), rng.uniform(0, 0.7), axes=(0, 1))
-        faint = self.processor.background != "none" and rng.random() < 0.5
+        shape, depth = (self.size, self.size), int(rng.integers(2, 24))
+        sigma, z, z_step = max(0, rng.uniform(-0.7, 0.7)), int(rng.integers(depth)), rng.choice([0.5, 1, 1, 2])
+        plane = cache(lambda _: ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), sigma))
+        noise = np.dstack([plane(z), *self.processor.neighbours(plane, z, depth, z_step)])
+        faint = self.processor.background != "none" and rng.random() < 0.3
         level, deviation = STRETCHED_NOISE
         deviation *= rng.uniform(0, 0.3) if faint else rng.uniform(0.7, 1.2)
-        values = (level + rng.normal(0, 0.05) + noise * (deviation / noise.std())).clip(0, 1)
-        return np.dstack([values, np.broadcast_to([*self.glass, 1, 1], (*shape[:2], TARGET_CHANNELS))])
+        values = (level + rng.normal(0, 0.05) + noise * (deviation / plane(z).std())).clip(0, 1)
+        return np.dstack([values, np.broadcast_to([*self.glass, 1, 1], (*shape, TARGET_CHANNELS))])

@@ -65,7 +65,8 @@ def _target(view: Image, glow: Image, zs: Sequence[int], colours: np.ndarray) ->
     middle = np.stack([smooth(z, *box) for z in chosen])
     sample = [smooth(zs[z % len(zs)], *rest).reshape(-1, dyes.channels) for z, *rest in dyes.sample_boxes(128, 64)]
     window = percentile_window(values := np.concatenate(sample), PERCENTILES)
-    threshold = threshold_otsu(apply_window(values, window)[:, 0])
+    levels = apply_window(values, window)[:, 0]
+    threshold = threshold_otsu(levels[levels >= np.median(levels)])  # Between cytoplasm and nuclei, not empty space.
     # Slices on both sides of focus show edges that a slice in focus may lack.
     phase = np.stack([view.read(*box, z=z) for z in chosen], dtype=np.float32)
     phase = phase[..., 0] if view.channels == 1 else phase[..., 0] + np.diff(phase[..., 1:], axis=-1).sum(-1)

@@ -57,7 +57,7 @@ def guidance_loss(stain: Tensor, target: Tensor) -> Tensor:
     to_haematoxylin = torch.tensor(hed_from_rgb[:, :1, None], dtype=torch.float32, device=stain.device)
     density = ((colours + DARKEST).log() - (stain.float() + DARKEST).log()).mul(to_haematoxylin).sum(1, keepdim=True)
     return (trust_colour * (stain - colours).square()).mean() + NUCLEAR_WEIGHT * (
-        trust_nuclei * density.abs().pow(1.5)
+        trust_nuclei * density.abs().pow(1.3)
     ).mean()
 
 

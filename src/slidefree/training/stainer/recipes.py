@@ -160,7 +160,7 @@ _FINETUNE = replace(
     tile_overlap=0.25,
     phantoms=256,
     guidance_share=0.3,
-    blank_share=0.04,
+    blank_share=0.07,
 )
 _QUICK = replace(
     _FINETUNE,

@@ -102,10 +102,8 @@ class Setup:
         if self.processor.context_offsets or self.tiles.preprocessed or not (stacks and distances and can_gain):
             return
         if unknown := [image.source for image in stacks if image.z_step is None]:
-            raise InputError(
-                f"{unknown[0]}: no distance between its slices is recorded, and the stainer looks at neighbouring "
-                'ones. Build the dataset with --z-step, or train on single slices with --context "".'
-            )
+            note(f"{unknown[0]}: records no --z-step, so this stainer learns from single slices, as the paper's does.")
+            return
         self.processor.context_offsets = [*(-distance for distance in distances[::-1]), *distances]
 
     def _domains(self, tiles: StainTiles) -> tuple[Domain, Domain]:
