@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Installing compiles nothing, to save a minute. So what is imported must be kept, or each process compiles it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test stress lint
 

@@ -1,5 +1,6 @@
 """The command line. Each command parses its arguments, calls the function of the same name, and prints."""
 
+import gc
 import sys
 
 import typer
@@ -33,6 +34,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # At the default of 700, collections take a second of importing transformers.
     try:
         app(arguments, prog_name="slidefree")
     except InputError as error:
