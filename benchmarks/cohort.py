@@ -45,7 +45,7 @@ def main() -> None:
     arguments.add_argument("--set", nargs="*", default=[], metavar="NAME=VALUE", help="changes to the recipe")
     options = arguments.parse_args()
     work, changes = options.work, dict(change.split("=") for change in options.set)
-    cohort = slidefree.simulate(out=work / "cohort", preset="benchmark")
+    cohort = slidefree.simulate(out=work / "cohort", preset="benchmark", parts="pairs,slides")
     tiles = slidefree.dataset_pairs(cohort / "pairs.csv", out=work / "tiles")
     given = {"data": tiles, "labels": cohort / "labels.csv", "out": work / "ablation", "recipe": "quick"}
     for row in slidefree.ablate_simpler(cohort / "slides/sim", **given, **changes):

@@ -13,6 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from slidefree.inference.linears import ON_AVX512
+from slidefree.inference.loading import default_device
+from slidefree.inference.precision import HALF_TYPES
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
@@ -62,10 +66,21 @@ def least_cosine(a: np.ndarray, b: np.ndarray) -> float:
     return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
 
 
-def matrix_peak(device: torch.device) -> float:
-    """FLOP/s of a large matrix product: in bf16 on a GPU, and in fp32 on a CPU."""
-    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
-    x = torch.randn(side, side, dtype=dtype, device=device)
-    rate = 2 * side**3 / min(timed(lambda: (x @ x)[0, 0].item())[0] for _ in range(5))
-    print(f"peak: {rate / 1e9:.0f} GFLOP/s", flush=True)
-    return rate
+def matrix_peak(device: torch.device, precision: str) -> float:
+    """FLOP/s of a large matrix product, by the faster of a CPU's two libraries. int8 is measured as fp32."""
+    side = 8192 if device.type == "cuda" else 2048
+    x = torch.randn(side, side, dtype=HALF_TYPES.get(precision, torch.float32), device=device)
+    products = [lambda: x @ x]
+    if device.type == "cpu" and ON_AVX512:
+        packed = torch.ops.mkldnn._reorder_linear_weight(x, side)
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
+    return 2 * side**3 / min(timed(lambda p=product: p()[0, 0].item())[0] for product in products * 5)
+
+
+def report_tiles(
+    name: str, count: int, seconds: float, reference: float, flop: float, precision: str, remark: str
+) -> None:
+    """With the share of the peak that `flop` a tile, as the baseline computes it, comes to."""
+    rate, peak = count / seconds, matrix_peak(default_device(), precision)
+    share = "" if precision == "int8" else f", {rate * flop / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+    report(name, seconds, reference, f"{rate:.2f} tiles/s{share}  {remark}")

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModel
 
 import slidefree
-from benchmarks.common import baseline, least_cosine, matrix_peak, parser, report, run_cli, timed
+from benchmarks.common import baseline, least_cosine, parser, report, report_tiles, run_cli, timed
 from benchmarks.inputs import write_slide
 from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.imaging.tissue import detect_tissue
@@ -51,12 +51,11 @@ def loading(slide: Path, shared: Path, encoder: Encoder) -> None:
 
 def speed(work: Path, shared: Path, count: int, precisions: list[str], peers: Path | None) -> None:
     plain, device, side = baseline(shared, "plain_embed"), default_device(), 256 * math.isqrt(count)
-    slide, model, peak = write_slide(work / "slide.tif", side), work / "model", matrix_peak(device)
+    slide, model = write_slide(work / "slide.tif", side), work / "model"
     tiles, workers = plain.Tiles(str(slide), grid(side)), min(core_count(), 16)
 
-    def line(name: str, seconds: float, remark: str = "") -> None:
-        rate = len(tiles) / seconds
-        report(name, seconds, reference, f"{rate:.2f} tiles/s, {rate * TILE_FLOP / peak:.0%} of peak  {remark}")
+    def line(name: str, seconds: float, remark: str = "", precision: str = "fp32") -> None:
+        report_tiles(name, len(tiles), seconds, reference, TILE_FLOP, precision, remark)
 
     reference, expected = timed(
         lambda: plain.embed(AutoModel.from_pretrained(model).to(device), tiles, workers=workers)
@@ -69,7 +68,12 @@ def speed(work: Path, shared: Path, count: int, precisions: list[str], peers: Pa
         )
     for precision in dict.fromkeys(resolve_precision(name, device) for name in precisions):
         seconds, ours = timed(lambda p=precision: slidefree.embed(slide, model=model, precision=p, min_tissue=0))
-        line(f"Python, {precision}", seconds, f"least cosine {least_cosine(ours.features, expected.numpy()):.5f}")
+        line(
+            f"Python, {precision}",
+            seconds,
+            f"least cosine {least_cosine(ours.features, expected.numpy()):.5f}",
+            precision,
+        )
 
 
 def cold_small(work: Path, shared: Path) -> None:

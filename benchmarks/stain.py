@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModel
 
 import slidefree
-from benchmarks.common import baseline, matrix_peak, parser, psnr, report, run_cli, timed
+from benchmarks.common import baseline, parser, psnr, report, report_tiles, run_cli, timed
 from benchmarks.inputs import write_stack
 from slidefree.imaging.tiling import blend_axis
 from slidefree.inference.loading import default_device
@@ -47,11 +47,10 @@ def speed(work: Path, shared: Path, depth: int, precisions: list[str]) -> None:
     x = slidefree.BitStainerImageProcessor()(tifffile.imread(stack)).pixel_values.reshape(-1, 3, HEIGHT, WIDTH)
     rows, columns = (blend_axis(length, 512).starts for length in (HEIGHT, WIDTH))
     tiles = [x[z : z + 1, :, i : i + 512, j : j + 512] for z in range(depth) for i in rows for j in columns]
-    peak, some = matrix_peak(device), tiles[: 64 if device.type == "cuda" else 6]
+    some = tiles[: 64 if device.type == "cuda" else 6]
 
-    def line(name: str, seconds: float, remark: str = "") -> None:
-        rate = len(tiles) / seconds
-        report(name, seconds, reference, f"{rate:.2f} tiles/s, {rate * TILE_FLOP / peak:.0%} of peak  {remark}")
+    def line(name: str, seconds: float, remark: str = "", precision: str = "fp32") -> None:
+        report_tiles(name, len(tiles), seconds, reference, TILE_FLOP, precision, remark)
 
     with torch.inference_mode():
         eager, timings = AutoModel.from_pretrained(model).to(device), []
@@ -70,7 +69,7 @@ def speed(work: Path, shared: Path, depth: int, precisions: list[str]) -> None:
             slidefree.stain(tifffile.imread(stack, key=0)[:512, :2048], model=model, mpp=0.1625, precision=precision)
         out = work / f"{precision}.ome.tif"
         seconds, _ = timed(lambda: slidefree.stain(stack, model=model, out=out, precision=precision))  # noqa: B023
-        line(f"Python, {precision}", seconds, f"PSNR {psnr(tifffile.imread(out), exact):.1f} dB")
+        line(f"Python, {precision}", seconds, f"PSNR {psnr(tifffile.imread(out), exact):.1f} dB", precision)
 
 
 def main() -> None:

@@ -63,7 +63,8 @@ def test_a_bad_file_gets_one_message(tmp_path, cli, name, content):
 def test_both_models_run_in_a_minimal_environment(tmp_path, encoder, stainer):
     code = """
 import sys
-sys.modules.update(dict.fromkeys("datasets diffusers openslide cellpose evaluate zarr imagecodecs openvino simplejpeg".split()))
+absent = "datasets diffusers openslide cellpose evaluate zarr imagecodecs openvino simplejpeg"
+sys.modules.update(dict.fromkeys(absent.split()))
 import numpy as np, tifffile, slidefree
 encoder, stainer, folder = sys.argv[1:]
 tifffile.imwrite(f"{folder}/in.tif", np.random.default_rng(0).integers(0, 999, (2, 70, 70), dtype=np.uint16))

@@ -40,6 +40,7 @@ def test_blend_weights_sum_to_one_at_every_pixel():
 
         np.testing.assert_allclose(total, 1, atol=1e-6)
     assert [len(blend_axis(length, 512).starts) for length in (1302, 1866)] == [3, 4]
+    assert [len(blend_axis(length, 512, stride=16).starts) for length in (1312, 1872)] == [3, 4]
 
 
 def test_tiles_run_row_by_row_and_stay_inside():

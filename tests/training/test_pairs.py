@@ -67,9 +67,9 @@ def test_the_guidance_loss_is_the_trusted_error_in_colour_and_haematoxylin():
     loss = guidance_loss(*(torch.tensor(x).permute(0, 3, 1, 2).float() for x in (stain, target)))
 
     ours, theirs = (-np.log(x + 0.05) @ hed_from_rgb[:, 0] for x in (stain, target[..., :3]))
-    expected = (target[..., 3:4] * (stain - target[..., :3]) ** 2).mean() + 0.3 * (
-        target[..., 4] * np.abs(ours - theirs) ** 1.3
-    ).mean()
+    weight = 1 + 4.5 * (ours > theirs) * (ndimage.maximum_filter(theirs, (1, 5, 5)) - theirs).clip(max=1)
+    nuclear = target[..., 4] * weight * np.abs(ours - theirs) ** 1.3
+    expected = (target[..., 3:4] * (stain - target[..., :3]) ** 2).mean() + 0.3 * nuclear.mean()
     assert loss.item() == pytest.approx(expected, rel=1e-5)
 
 
@@ -93,7 +93,7 @@ def test_the_target_has_the_true_nuclei_although_the_fluorescence_is_shifted_and
 
 def test_phantoms_alone_teach_where_the_nuclei_are(tmp_path, cohort):
     data = slidefree.dataset_histobit3d(volumes=cohort / "volumes/bit", he=cohort / "volumes/he", out=tmp_path / "data")
-    sizes = {"width": 6, "phantoms": 4, "tile_size": 32, "pair_lr": 4e-3, "steps": (0, 200)}
+    sizes = {"width": 6, "phantoms": 4, "tile_size": 32, "pair_lr": 4e-3, "steps": (0, 50)}
 
     model = slidefree.train_stainer(
         data=data, out=tmp_path / "run", recipe="quick", validation_features="none", **sizes

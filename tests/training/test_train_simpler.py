@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from transformers import AutoModel
 import slidefree
 from slidefree import InputError, TrainingError, open_image
 from slidefree.data.paired_tiles import PairedTiles
+from slidefree.models.simpler import pretraining_simpler
 from slidefree.training.checkpoints import checkpoint_record
 from slidefree.training.lora import add_lora, merged
 from slidefree.training.simpler.objective import SimplerStage
@@ -167,6 +169,35 @@ def test_two_processes_give_the_gradients_of_one(tmp_path, tiles, tiny):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for step, gradient in alone.items():
         assert (first[step] - gradient).norm() < 1e-3 * gradient.norm(), step
+
+
+def test_every_stage_computes_in_the_chosen_precision(tmp_path, tiles, tiny, monkeypatch):
+    seen, stem = [], pretraining_simpler.stem
+    monkeypatch.setattr(
+        pretraining_simpler, "stem", lambda *x: seen.append(torch.is_autocast_enabled("cpu")) or stem(*x)
+    )
+
+    slidefree.train_simpler(data=tiles, out=tmp_path, **tiny | {"steps": 1, "precision": "bf16", "local_crops": 0})
+
+    assert seen == [not torch.cuda.is_available()] * 4
+
+
+def test_a_run_that_is_out_of_memory_goes_on_to_the_same_weights(tmp_path, tiles, tiny, monkeypatch):
+    settings, losses = tiny | {"steps": (3, 0, 0, 0)}, SimplerStage.losses
+    roomy = slidefree.train_simpler(data=tiles, out=tmp_path / "roomy", **settings)
+
+    def squeezed(stage, *arguments):
+        if stage.networks.centre.any() and not stage.recipe.gradient_checkpointing:  # From the second step on.
+            raise torch.OutOfMemoryError
+        return losses(stage, *arguments)
+
+    monkeypatch.setattr(SimplerStage, "losses", squeezed)
+    tight = slidefree.train_simpler(data=tiles, out=tmp_path / "tight", **settings)
+
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (roomy, tight)))
+    monkeypatch.setattr(SimplerStage, "losses", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(TrainingError, match="lower --batch-size"):
+        slidefree.train_simpler(data=tiles, out=tmp_path / "full", **settings)
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, tiles, tiny, monkeypatch):

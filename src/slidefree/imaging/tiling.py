@@ -73,7 +73,7 @@ def blend_axis(length: int, tile: int, *, min_overlap: float = 0.1, stride: int 
     They start at multiples of `stride`, which must divide `length` and `tile`.
     """
     size = min(tile, length)
-    count = math.ceil((length - size) / stride / max(1, math.floor(tile * (1 - min_overlap) / stride))) + 1
+    count = math.ceil((length - size) / stride / max(1, round(tile * (1 - min_overlap) / stride - 0.5 / stride))) + 1
     starts = (stride * np.linspace(0, (length - size) // stride, count).round().astype(int)).tolist()
     # A raised cosine: the zero padding of the convolutions makes a tile least reliable at its edge.
     taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2

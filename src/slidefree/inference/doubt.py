@@ -9,7 +9,8 @@ from slidefree.imaging import Image
 from slidefree.imaging.nuclei.signal import haematoxylin
 from slidefree.inference.stainer import Stainer
 
-FULL_DOUBT = 0.25  # The difference in optical density that maps to 255. It is the least that counts as a nucleus.
+# In optical density: the difference that maps to 255, and a faint nucleus. In a darker one it changes less.
+FULL_DOUBT, FAINT = 0.15, 0.5
 BLUR_UM = 0.75
 
 
@@ -25,6 +26,9 @@ def doubt_bands(stainer: Stainer, view: Image, stained: Image | None, height: in
             first, second = (
                 haematoxylin(x / np.float32(255)) for x in (stained.read(y, 0, *band.shape[:2], z=z), band)
             )
-            gap = cv2.GaussianBlur(np.abs(first - second), None, BLUR_UM / (stained.mpp or 0.5))
-            yield np.rint(255 * (gap / FULL_DOUBT).clip(0, 1)).astype(np.uint8)[..., None]
+            gap, level = (
+                cv2.GaussianBlur(x, None, BLUR_UM / (stained.mpp or 0.5)) for x in (np.abs(first - second), first)
+            )
+            doubt = gap / FULL_DOUBT * (FAINT / level.clip(FAINT)) ** 2
+            yield np.rint(255 * doubt.clip(0, 1)).astype(np.uint8)[..., None]
             done += len(band)

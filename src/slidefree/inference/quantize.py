@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from slidefree.inference.linears import linears_of, with_parts
 from slidefree.models.stainer.winograd import Conv3x3
 
 # Without VNNI instructions a CPU adds pairs of products in 16 bits, which 8-bit weights would overflow.
-WEIGHT_LEVELS = 63
+WEIGHT_LEVELS = 127 if torch.cpu._is_vnni_supported() else 63
 
 
 class _IntegerConv(nn.Module):
@@ -92,14 +93,14 @@ def textures(side: int) -> Tensor:
 @torch.no_grad()
 def with_integer_linears(module: nn.Module, samples: Tensor) -> nn.Module:
     """A copy whose linear layers multiply in 8-bit integers. `samples` show which features are large."""
-    module = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
-    linears, made = {name: part for name, part in module.named_modules() if type(part) is nn.Linear}, {}
+    made = {}
 
     def convert(name: str, linear: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
         hooks[name].remove()
         made[name] = _IntegerLinear(linear, inputs[0].flatten(0, -2))
 
-    hooks = {name: linear.register_forward_pre_hook(partial(convert, name)) for name, linear in linears.items()}
+    module = with_parts(module, {})
+    hooks = {name: part.register_forward_pre_hook(partial(convert, name)) for name, part in linears_of(module).items()}
     with warnings.catch_warnings(action="ignore"):  # Deprecated, but torch's only fast integer product on AVX2.
         module(pixel_values=samples)
     for name, integer in made.items():

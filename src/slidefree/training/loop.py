@@ -143,7 +143,8 @@ class Run:
                     accelerator.wait_for_everyone()
                 advance(1)
         for module, _ in prepared:
-            accelerator.unwrap_model(module, keep_fp32_wrapper=False)
+            # With this mark left on it, the next stage's `prepare` would skip it, and it would train in fp32.
+            vars(accelerator.unwrap_model(module, keep_fp32_wrapper=False)).pop("_is_accelerate_prepared", None)
         accelerator.free_memory()
 
     def _optimise(self, phase: Phase, module: nn.Module, optimizer: Any, batches: list[Any], where: str) -> Figures:
@@ -152,15 +153,8 @@ class Run:
         turns = list(product(batches, phase.parts))
         for turn, (batch, part) in enumerate(turns, 1):
             with nullcontext() if turn == len(turns) else accelerator.no_sync(module):
-                try:
-                    losses = part(module, batch)
-                    accelerator.backward(losses["loss"] / len(batches))
-                except torch.OutOfMemoryError:
-                    # A smaller batch has other negatives and statistics, so it is another run, and the user's choice.
-                    raise TrainingError(
-                        f"{self.folder}: the GPU's memory ran out at {where}. Resume with --gradient-checkpointing "
-                        "true, or train into a new --out with a lower --batch-size and a higher --accumulation."
-                    ) from None
+                losses = part(module, batch)
+                accelerator.backward(losses["loss"] / len(batches))
             sums |= {name: sums.get(name, 0) + value.detach().float() / len(batches) for name, value in losses.items()}
         # Averaged over the processes, so that all of them see the same figures and stop together.
         figures = dict(zip(sums, accelerator.reduce(torch.stack(list(sums.values())), "mean").tolist(), strict=True))

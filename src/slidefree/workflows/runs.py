@@ -1,25 +1,55 @@
 """What the training commands share."""
 
-from collections.abc import Mapping
+import gc
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
+
+from slidefree.errors import TrainingError
 from slidefree.hub.cards import CARD, CURVES, ModelFacts, inherited, model_card, write_card
 from slidefree.outputs import check_folder, check_not_input, check_replaceable
+from slidefree.progress import note
 from slidefree.provenance import Record
 from slidefree.reports.pages import save_figure
+from slidefree.training.recipe import LoopSettings
 from slidefree.training.tracking import read_log
 
 MODEL_FILES = "config.json", "model.safetensors", "preprocessor_config.json", "training.safetensors", CARD, CURVES
 CURVED = "train/loss", "generator/loss", "discriminator/loss", "validation/recall_at_1", "validation/dice"
 PRIVATE = "init", "subset", "validation_features"  # They may hold a path, or a name of the user's.
 
+Recipe = TypeVar("Recipe", bound=LoopSettings)
+
 
 def check_run_folder(folder: Path, data: Path, init: str | None) -> None:
     check_not_input(folder, [data, *([Path(init)] if init else [])])
     check_folder(folder, MODEL_FILES)
     check_replaceable(folder / "log.jsonl", ours=(folder / "checkpoints").is_dir())
+
+
+def within_memory(train: Callable[[Recipe], None], recipe: Recipe, folder: Path) -> None:
+    """When memory runs out, resume with gradient checkpointing, which learns the same.
+
+    A smaller batch would not, as it has other negatives and statistics. So that is the user's choice.
+    """
+    with suppress(torch.OutOfMemoryError):
+        return train(recipe)
+    if recipe.gradient_checkpointing or int(os.environ.get("WORLD_SIZE", 1)) > 1:  # The others would wait for this one.
+        resume = "" if recipe.gradient_checkpointing else "Resume with --gradient-checkpointing true. Failing that: "
+        raise TrainingError(
+            f"{folder}: the GPU's memory ran out. {resume}"
+            "Train into a new --out with a lower --batch-size and a higher --accumulation."
+        )
+    note("The GPU's memory ran out. Going on from the last checkpoint, with --gradient-checkpointing.")
+    gc.collect()
+    torch.cuda.empty_cache()
+    within_memory(train, replace(recipe, gradient_checkpointing=True), folder)
 
 
 def write_run_card(

@@ -25,7 +25,7 @@ from slidefree.training.simpler.networks import Networks
 from slidefree.training.simpler.objective import SimplerStage
 from slidefree.training.simpler.recipes import RECIPES, STAGES, SimplerRecipe
 from slidefree.workflows.evaluate import embed_pairs
-from slidefree.workflows.runs import check_run_folder, write_run_card
+from slidefree.workflows.runs import check_run_folder, within_memory, write_run_card
 
 VALIDATION_PAIRS, PICTURED_PAIRS = 1024, 12
 
@@ -56,19 +56,22 @@ def train_simpler(
         check_choice("stages", stage, tuple(map(str, STAGES)))
     folder, source = Path(out), Path(data)
     check_run_folder(folder, source, settings.init)
-    held = pair_splits(source)
+    pair_splits(source)  # A wrong folder is refused before anything is written.
+    within_memory(partial(_train, source, folder, sorted(set(map(int, wanted)))), settings, folder)
+    return folder
 
+
+def _train(source: Path, folder: Path, wanted: list[int], settings: SimplerRecipe) -> None:
     with start_run(folder, settings) as run:
         with run.accelerator.local_main_process_first():  # The first fills the caches for the others.
             tiles, validation = PairedTiles.open(source, "train"), None
             with suppress(InputError):
-                validation = PairedTiles.open(source, "validation") if "validation" in held else None
+                validation = PairedTiles.open(source, "validation") if "validation" in pair_splits(source) else None
             networks = Networks(settings, tiles)
         if validation is None or len(validation.paired) < 2:
             note(f"{source}: has no validation pairs, so the scores below are of the training pairs.")
             validation = tiles
-        _run_stages(run, networks, tiles, validation, settings, sorted(set(map(int, wanted))))
-    return folder
+        _run_stages(run, networks, tiles, validation, settings, wanted)
 
 
 def _run_stages(

@@ -22,7 +22,7 @@ from slidefree.training.recipe import load_recipe
 from slidefree.training.stainer.networks import Networks
 from slidefree.training.stainer.recipes import RECIPES, STAGES, StainerRecipe
 from slidefree.training.stainer.setup import Setup
-from slidefree.workflows.runs import check_run_folder, write_run_card
+from slidefree.workflows.runs import check_run_folder, within_memory, write_run_card
 from slidefree.workflows.stain_scores import PICTURED, Judge
 
 VALIDATION_SIDE, VALIDATION_VOLUMES = 512, 2
@@ -59,7 +59,11 @@ def run_recipe(data: Path, folder: Path, recipe: StainerRecipe, wanted: Sequence
         raise InputError("Distilling needs a teacher. Give a trained stainer with --init.")
     check_run_folder(folder, data, recipe.init)
     StainTiles(data, "train", recipe.subset)  # A wrong folder is refused before anything is written.
+    within_memory(partial(_run_stages, data, folder, wanted), recipe, folder)
+    return folder
 
+
+def _run_stages(data: Path, folder: Path, wanted: Sequence[str], recipe: StainerRecipe) -> None:
     with start_run(folder, recipe) as run:
         with run.accelerator.local_main_process_first():  # The first fills the caches for the others.
             setup = Setup(data, recipe)
@@ -93,7 +97,6 @@ def run_recipe(data: Path, folder: Path, recipe: StainerRecipe, wanted: Sequence
                     scored_on = "training" if own else "validation"
                     write_run_card(staged, target, folder, "stainer", setup.tiles.record, results, scored_on)
         run.accelerator.wait_for_everyone()
-    return folder
 
 
 def _judge(setup: Setup) -> Judge:

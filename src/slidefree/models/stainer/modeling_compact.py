@@ -9,6 +9,7 @@ from .configuration_compact import CompactStainerConfig
 from .modeling_bit_stainer import BitStainerOutput, depth_features, padded
 
 INPUT_GAIN = 5  # Brings a preprocessed slice to about unit variance.
+PALE = 2.0  # A logit.
 
 
 class CompactStainerModel(PreTrainedModel):
@@ -33,8 +34,9 @@ class CompactStainerModel(PreTrainedModel):
             module.reset_parameters()
         if module is self.head and not getattr(self.head.weight, "_is_hf_initialized", False):
             # The four pixels of each cell start equal, or a chequered pattern lingers (Aitken et al., 2017).
-            for tensor in self.head.parameters():
-                tensor.copy_(tensor[::4].repeat_interleave(4, 0))
+            self.head.weight.copy_(self.head.weight[::4].repeat_interleave(4, 0) / 10)
+            # From grey, the rush towards a pale target overshoots to where the sigmoid is flat, for good.
+            self.head.get_parameter("bias").fill_(PALE)
 
     def forward(self, pixel_values: Tensor, context_values: Tensor | None = None) -> BitStainerOutput:
         """Takes and gives what `BitStainerModel` does."""

@@ -13,7 +13,7 @@ from slidefree.training.schedules import cosine
 from slidefree.training.stainer.crops import Crops
 from slidefree.training.stainer.losses import gradient_penalty, least_squares_loss
 from slidefree.training.stainer.networks import Networks
-from slidefree.training.stainer.stage import Batch, StainerStage, Terms
+from slidefree.training.stainer.stage import Batch, StainerStage, Terms, spread_of
 
 WEIGHTED = "cycle", "identity", "content", "style", "penalty", "guidance"
 
@@ -56,7 +56,7 @@ class Adversarial(StainerStage):
         """Leaves the images in the batch, for the discriminator's turn."""
         batch[f"fake_{domain}"] = images.detach()
         scores = self.networks.discriminators[domain](images, self.memory(domain, "fake").held)[0]
-        spread = {"spread": images.detach().std((2, 3)).max()} if domain == "b" else {}
+        spread = spread_of(images) if domain == "b" else {}
         return {f"adversarial_{domain}": least_squares_loss(scores, 1)} | spread
 
     def discriminate(self, batch: Batch) -> Terms:
@@ -76,8 +76,3 @@ class Adversarial(StainerStage):
                 self.memory(domain, kind).push(features)
                 terms[f"{kind}_{domain}"] = least_squares_loss(scores, target) / 2
         return terms
-
-    def after_step(self, step: int, figures: Figures) -> str | None:
-        super().after_step(step, figures)
-        blank = step > self.steps / 10 and figures["generator/spread"] < 1e-3  # A fresh generator starts out flat.
-        return "every stained tile is one flat colour" if blank else None

@@ -1,6 +1,6 @@
 """Registered fluorescence as a target for the stain."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,17 +8,22 @@ from scipy import ndimage, signal
 from scipy.special import expit
 from skimage.filters import threshold_otsu
 
-from slidefree.imaging import Image
+from slidefree.imaging import Image, open_image
 from slidefree.imaging.colorize import PERCENTILES, transmitted
+from slidefree.imaging.nuclei.classical import LEAST_HAEMATOXYLIN
 from slidefree.imaging.nuclei.labels import looks_like_labels
+from slidefree.imaging.nuclei.signal import haematoxylin
 from slidefree.imaging.resample import resized
 from slidefree.intensity import apply_window, percentile_window
 from slidefree.progress import note
 from slidefree.sampling import spread
-from slidefree.training.stainer.domains import Domain
-from slidefree.training.stainer.pairs import TargetReader, paired
+from slidefree.training.stainer.domains import Domain, stored_volumes
+from slidefree.training.stainer.pairs import TARGET_CHANNELS, TargetReader, paired
 
-MAX_SHIFT, SMOOTHING = 4.0, 0.5  # µm.
+MAX_SHIFT, SMOOTHING, AXIAL_BLUR = 4.0, 0.5, 1.0  # µm.
+GLASS = 0.95  # Pure white lies at the far end of the generator's sigmoid, where it stops learning.
+TRIES, LEAST_NUCLEAR_SHARE = 6, 0.03
+LONE_TRUST = 0.1  # In the colour of a nuclear dye alone. With none, single colours drift to that end.
 SHARPNESS = 16  # Of the step from haze to nucleus, over the channel's window.
 OUTER_SHARE = 1 / 6  # Of a stack's slices, at each end. They hold the haze of tissue that no deconvolution has seen.
 
@@ -46,53 +51,78 @@ def _dyes(glow: Image) -> Image:
     return glow if glow.channels == 2 else glow.select_channels(0)
 
 
-def _target(view: Image, glow: Image, zs: Sequence[int], colours: np.ndarray) -> TargetReader:
-    dyes, sigma = resized(_dyes(glow), view.height, view.width), SMOOTHING / view.require_mpp()
-    margin, reach = round(3 * sigma) + 1, max(2, round(MAX_SHIFT / view.require_mpp()))
+def _inner(view: Image) -> range:
+    outer = int(OUTER_SHARE * view.depth)
+    return range(outer, view.depth - outer)
 
-    def smooth(z: int, y: int, x: int, height: int, width: int) -> np.ndarray:
-        """Beyond the image it is NaN."""
-        part = dyes.read(y - margin, x - margin, height + 2 * margin, width + 2 * margin, z=z, fill=np.nan)
+
+def _levels(view: Image, glow: Image) -> tuple[tuple[int, ...], Iterator[np.ndarray]]:
+    """The dyes on the view's grid, smoothed and in [0, 1]: their shape, and their slices. NaN stays."""
+    dyes, sigma, zs = resized(_dyes(glow), view.height, view.width), SMOOTHING / view.require_mpp(), _inner(view)
+
+    def smooth(part: np.ndarray) -> np.ndarray:
         known = np.isfinite(part)
-        sums, counts = (ndimage.gaussian_filter(a, sigma, axes=(0, 1)) for a in (np.where(known, part, 0), known * 1.0))
-        return np.where(known, sums / counts.clip(1e-6), np.nan)[margin:-margin, margin:-margin]
+        sums, counts = (
+            ndimage.gaussian_filter(np.float32(a), sigma, axes=(0, 1)) for a in (np.where(known, part, 0), known)
+        )
+        return np.where(known, sums / counts.clip(1e-6), np.nan)
 
-    height, width = min(view.height, 512), min(view.width, 512)
-    box, chosen = (
-        ((view.height - height) // 2, (view.width - width) // 2, height, width),
-        np.take(zs, spread(len(zs), 8)),
-    )
-    middle = np.stack([smooth(z, *box) for z in chosen])
-    sample = [smooth(zs[z % len(zs)], *rest).reshape(-1, dyes.channels) for z, *rest in dyes.sample_boxes(128, 64)]
-    window = percentile_window(values := np.concatenate(sample), PERCENTILES)
-    levels = apply_window(values, window)[:, 0]
-    threshold = threshold_otsu(levels[levels >= np.median(levels)])  # Between cytoplasm and nuclei, not empty space.
+    boxes = (smooth(dyes.read(*box, z=zs[z % len(zs)])) for z, *box in dyes.sample_boxes(128, 64))
+    window = percentile_window(np.concatenate([box.reshape(-1, dyes.channels) for box in boxes]), PERCENTILES)
+    planes = (smooth(dyes.plane(z)) for z in range(view.depth))
+    shape = view.depth, view.height, view.width, dyes.channels
+    return shape, (np.where(np.isnan(plane), np.nan, apply_window(plane, window)) for plane in planes)
+
+
+def _target(view: Image, levels: np.ndarray, colours: np.ndarray) -> TargetReader:
+    dyes, reach = open_image(levels, axes="ZYXC"), max(2, round(MAX_SHIFT / view.require_mpp()))
+    axial, zs = round(AXIAL_BLUR / view.z_step) if view.z_step else 0, _inner(view)
+    chosen, height, width = np.take(zs, spread(len(zs), 8)), min(view.height, 512), min(view.width, 512)
+    box = (view.height - height) // 2, (view.width - width) // 2, height, width
+    sample = np.nan_to_num(levels[chosen, ..., 0].astype(np.float32))
+    threshold = threshold_otsu(sample[sample >= np.median(sample)])  # Between cytoplasm and nuclei, not empty space.
     # Slices on both sides of focus show edges that a slice in focus may lack.
     phase = np.stack([view.read(*box, z=z) for z in chosen], dtype=np.float32)
     phase = phase[..., 0] if view.channels == 1 else phase[..., 0] + np.diff(phase[..., 1:], axis=-1).sum(-1)
-    down, right = misalignment(phase, apply_window(middle, window)[..., 0], min(reach, min(height, width) // 4))
+    down, right = misalignment(
+        phase, sample[:, box[0] :, box[1] :][:, :height, :width], min(reach, min(height, width) // 4)
+    )
     if down or right:
         note(f"{view.source}: its fluorescence lies {right:+} and {down:+} pixels off in x and y, and is moved back.")
 
     def read(z: int, rows: slice, columns: slice) -> np.ndarray:
-        raw = smooth(z, rows.start + down, columns.start + right, rows.stop - rows.start, columns.stop - columns.start)
-        scaled, known = apply_window(raw, window), np.isfinite(raw[..., 0])
+        place = rows.start + down, columns.start + right, rows.stop - rows.start, columns.stop - columns.start
+        near = z, max(z - axial, 0), min(z + axial, view.depth - 1)
+        raw = np.stack([dyes.read(*place, z=at, fill=np.nan) for at in near], dtype=np.float32)
+        scaled, known = np.nan_to_num(raw), np.isfinite(raw[0, ..., 0])
         nuclear = expit(SHARPNESS * (scaled[..., 0] - threshold))
-        cytoplasm = scaled[..., -1] * (1 - nuclear) * (dyes.channels == 2)
-        # Near the threshold lies the haze around a nucleus, which says little.
-        trust = known * np.abs(2 * nuclear - 1)
-        return np.dstack([transmitted(np.dstack([nuclear, cytoplasm]), colours), trust * (dyes.channels == 2), trust])
+        cytoplasm = scaled[0, ..., -1] * (1 - nuclear[0]) * (dyes.channels == 2)
+        # Near the threshold lies the haze around a nucleus, which says little. Nor is its end in depth sharp.
+        trust = known * np.maximum(2 * nuclear.min(0) - 1, 1 - 2 * nuclear.max(0)).clip(0)
+        stain = GLASS * transmitted(np.dstack([nuclear[0], cytoplasm]), colours)
+        return np.dstack([stain, trust * (1 if dyes.channels == 2 else LONE_TRUST), trust])
 
     return read
 
 
-def guided_pairs(phase: Domain, colours: np.ndarray) -> Domain:
+class _NearNuclei(Domain):
+    """Where nuclei are sparse, most crops would hold none, and a blank stain would be nearly right."""
+
+    def crop(self, size: int, draws: np.ndarray) -> np.ndarray:
+        for place in (draws, *np.random.default_rng(draws.view(np.uint64)).random((TRIES - 1, 3))):
+            crop = super().crop(size, place)
+            if (haematoxylin(crop[..., -TARGET_CHANNELS:-2]) > LEAST_HAEMATOXYLIN).mean() > LEAST_NUCLEAR_SHARE:
+                break
+        return crop
+
+
+def guided_pairs(phase: Domain, colours: np.ndarray, key: object) -> Domain:
     """The volumes that have fluorescence."""
-    stacks, views = [], []
-    for stack, view in zip(phase.stacks, phase.views, strict=True):
-        if stack.fluorescence is not None:
-            outer = int(OUTER_SHARE * view.depth)
-            zs = range(outer, view.depth - outer)
-            stacks.append(replace(stack, boxes=[box for box in stack.boxes if box[0] in zs]))
-            views.append(paired(view, _target(view, stack.fluorescence, zs, colours)))
-    return Domain(stacks, views)
+    guided = [
+        (s, s.fluorescence, v) for s, v in zip(phase.stacks, phase.views, strict=True) if s.fluorescence is not None
+    ]
+    stored = stored_volumes("dyes", key, (_levels(view, glow) for _, glow, view in guided))
+    return _NearNuclei(
+        [replace(stack, boxes=[box for box in stack.boxes if box[0] in _inner(view)]) for stack, _, view in guided],
+        [paired(view, _target(view, levels, colours)) for (_, _, view), levels in zip(guided, stored, strict=True)],
+    )

@@ -29,4 +29,5 @@ class Imitation(StainerStage):
         return {"stage": self.index + 1, "lr": lr}
 
     def losses(self, batch: Batch) -> Terms:
-        return {"loss": self.guidance(batch)}
+        terms = self.guidance(batch)
+        return {"loss": terms["guidance"], "spread": terms["spread"]}

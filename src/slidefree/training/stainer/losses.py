@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from skimage.color import hed_from_rgb
 from torch import Tensor
 
-DARKEST, NUCLEAR_WEIGHT = 0.05, 0.3
+DARKEST, NUCLEAR_WEIGHT, RIM_WEIGHT = 0.05, 0.3, 4.5
 
 
 def least_squares_loss(scores: Tensor, target: float) -> Tensor:
@@ -52,13 +52,14 @@ def guidance_loss(stain: Tensor, target: Tensor) -> Tensor:
     """Ours: the errors in colour and in haematoxylin. The (N, 5, h, w) target is RGB and the trust in each.
 
     Squared, the second would smear doubtful nuclei and swell them. At the first power it would drop them.
+    Too much of it just beside a nucleus counts more, as a soft edge is segmented too wide.
     """
     colours, trust_colour, trust_nuclei = target.split([3, 1, 1], 1)
     to_haematoxylin = torch.tensor(hed_from_rgb[:, :1, None], dtype=torch.float32, device=stain.device)
-    density = ((colours + DARKEST).log() - (stain.float() + DARKEST).log()).mul(to_haematoxylin).sum(1, keepdim=True)
-    return (trust_colour * (stain - colours).square()).mean() + NUCLEAR_WEIGHT * (
-        trust_nuclei * density.abs().pow(1.3)
-    ).mean()
+    ours, theirs = (-((rgb + DARKEST).log() * to_haematoxylin).sum(1, keepdim=True) for rgb in (stain.float(), colours))
+    beside = (F.max_pool2d(theirs, 5, 1, 2) - theirs).clamp(max=1)
+    nuclear = trust_nuclei * (ours - theirs).abs().pow(1.3) * (1 + RIM_WEIGHT * beside * (ours > theirs))
+    return (trust_colour * (stain - colours).square()).mean() + NUCLEAR_WEIGHT * nuclear.mean()
 
 
 def masked(images: Tensor, size: int, share: float) -> Tensor:

@@ -37,6 +37,7 @@ class StainerRecipe(LoopSettings):
     blank_share: float = 0.0  # Of the pairs: noise, to be stained as glass.
     flat_share: float = 0.05  # Of the pairs, shown without their neighbours.
     pair_stage_share: float = 0.8  # Of all steps, which fluorescence alone takes before the cycles start.
+    pair_step_factor: int = 1  # With phantoms there are so many times the `steps`, as these cost far less than cycles.
     pair_batch_size: int = 12
     pair_lr: float = 2e-4
     guidance_weight: float = 300.0
@@ -86,6 +87,7 @@ class StainerRecipe(LoopSettings):
             "diameter",
             "pair_lr",
             "pair_batch_size",
+            "pair_step_factor",
             "teacher_megapixels",
         )
         check_positive(**{name: getattr(self, name) for name in positive})
@@ -167,7 +169,8 @@ _QUICK = replace(
     network="auto",
     width=12,
     phantoms=64,
-    pair_lr=2e-3,
+    pair_step_factor=4,
+    pair_lr=3e-3,
     unit_gain=True,
     layers=1,
     tile_size=64,
@@ -189,8 +192,8 @@ _DISTILL = replace(
     distill=True,
     network="compact",
     width=6,
-    steps=(0, 4000),
-    pair_lr=3e-3,
+    steps=(0, 12_000),
+    pair_step_factor=1,
     validate_every=2000,
     checkpoint_every=500,
 )

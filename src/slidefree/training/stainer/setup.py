@@ -144,7 +144,7 @@ class Setup:
         if not (self.recipe.guidance_share and count):
             return []
         note(f"Fluorescence guides {count} of the {len(phase.stacks)} volumes.")
-        return [guided_pairs(phase, he_colours(he, self.mpp, self.recipe.diameter))]
+        return [guided_pairs(phase, he_colours(he, self.mpp, self.recipe.diameter), (self.tiles.rows.key, self.mpp))]
 
     def _filled_in(self, start: PreTrainedModel | None, has_pairs: bool) -> StainerRecipe:
         recipe = self.recipe
@@ -152,7 +152,7 @@ class Setup:
             network = network_of(start) if start else "compact" if has_pairs else "uvcgan2"
         first, second = recipe.steps
         if self.only_pairs:
-            first, second = 0, first + second
+            first, second = 0, (first + second) * recipe.pair_step_factor
         elif start or not (has_pairs or network == "uvcgan2"):
             first = 0
         elif has_pairs and first:

@@ -17,6 +17,10 @@ Batch = dict[str, Tensor]  # `a` and `b`, and what one turn leaves for the next.
 Terms = dict[str, Tensor]
 
 
+def spread_of(stain: Tensor) -> Terms:
+    return {"spread": stain.detach().std((2, 3)).max()}
+
+
 class StainerStage(Objective):
     def __init__(self, networks: Networks, crops: Crops, name: str) -> None:
         self.networks, self.state, self.recipe, self.crops = networks, networks, networks.recipe, crops
@@ -51,11 +55,11 @@ class StainerStage(Objective):
             options["context_values"] = self.on_device(context, "context")
         return self.run(self.networks.generators[direction], images, **options)
 
-    def guidance(self, batch: Batch) -> Tensor:
+    def guidance(self, batch: Batch) -> Terms:
         inputs, target = self.on_device(batch, "pairs").tensor_split([-TARGET_CHANNELS], 1)
         context = {"context": inputs[:, 1:]} if inputs.shape[1] > 1 else None
         stain = self.generate("ab", self.crops.processor.stack(inputs[:, 0]), real_phase=True, context=context).images
-        return guidance_loss(stain, target)
+        return {"guidance": guidance_loss(stain, target)} | spread_of(stain)
 
     def adam(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
         group = {"params": list(module.parameters()), "peak_lr": lr}
@@ -70,4 +74,6 @@ class StainerStage(Objective):
 
     def after_step(self, step: int, figures: Figures) -> str | None:
         self.networks.update_average(step)
-        return None
+        spread = figures.get(f"{self.phases[0].name}/spread", 1)
+        blank = step > self.steps / 10 and spread < 1e-3  # A fresh generator starts out flat.
+        return "every stained tile is one flat colour" if blank else None

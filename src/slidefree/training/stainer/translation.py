@@ -56,7 +56,7 @@ class Translation(Adversarial):
             flattened = self.crops.processor.background != "none"
             terms["polarity"] = polarity_loss(real, there.images, flattened=flattened)
         if home == "a" and self.pairs:
-            terms["guidance"] = self.guidance(batch)
+            terms["guidance"] = self.guidance(batch)["guidance"]
         return terms
 
     def _content(self, home: str, real: tuple[Tensor, ...], translated: tuple[Tensor, ...]) -> Tensor:
