@@ -64,7 +64,7 @@ def test_the_guidance_loss_is_the_trusted_error_in_colour_and_haematoxylin():
     stain, target = np.random.default_rng(0).random((2, 2, 6, 7, 5))
     stain = stain[..., :3]
 
-    loss = guidance_loss(*(torch.tensor(x).permute(0, 3, 1, 2).float() for x in (stain, target)))
+    loss = guidance_loss(*(torch.tensor(x).permute(0, 3, 1, 2).float() for x in (stain, target)), 4.5)
 
     ours, theirs = (-np.log(x + 0.05) @ hed_from_rgb[:, 0] for x in (stain, target[..., :3]))
     weight = 1 + 4.5 * (ours > theirs) * (ndimage.maximum_filter(theirs, (1, 5, 5)) - theirs).clip(max=1)

@@ -48,17 +48,19 @@ class Crops:
         context = {"context": sides[0][:, 1:]} if self.processor.context_offsets else {}
         return {"a": self.processor.stack(sides[0][:, 0]), "b": sides[1]} | context
 
-    def paired(self, stage: int, index: int, count: int, rank: int, processes: int) -> Tensor:
+    def paired(self, stage: int, index: int, count: int, rank: int, processes: int, *, guided: bool = True) -> Tensor:
         """(count, C, S, S) inputs with their targets. Without pairs, all are blanks."""
         numbers = range(count * processes)[rank::processes]
-        return _as_batch([self._pair(np.random.default_rng([self.recipe.seed, stage, index, n])) for n in numbers])
+        return _as_batch(
+            [self._pair(np.random.default_rng([self.recipe.seed, stage, index, n]), guided) for n in numbers]
+        )
 
-    def _pair(self, rng: np.random.Generator) -> np.ndarray:
+    def _pair(self, rng: np.random.Generator, guided: bool) -> np.ndarray:
         recipe, inputs = self.recipe, slice(-TARGET_CHANNELS)
         if rng.random() < recipe.blank_share or not self.pairs:
             crop = self._blank(rng)
         else:
-            domain = self.pairs[-1 if rng.random() < recipe.guidance_share else 0]
+            domain = self.pairs[-1 if rng.random() < guided * recipe.guidance_share else 0]
             crop = _turned(domain.crop(self.size, rng.random(3)), int(rng.integers(8)))
             if not recipe.distill:  # A window fits each volume a little differently.
                 level = crop[..., 0].mean()

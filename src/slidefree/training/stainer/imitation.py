@@ -11,6 +11,7 @@ from slidefree.training.stainer.networks import Group, Networks
 from slidefree.training.stainer.stage import Batch, StainerStage, Terms
 
 WARMUP = 0.05
+FINISH = 0.7  # Of the steps. Only after these do fluorescence and `rim_weight` correct what phantoms have taught.
 
 
 class Imitation(StainerStage):
@@ -22,12 +23,14 @@ class Imitation(StainerStage):
         self.phases = [Phase("train", group, self.optimizer, [part], 1.0)]
 
     def batch(self, index: int, rank: int, processes: int) -> Batch:
-        return {"pairs": self.crops.paired(self.index, index, self.recipe.pair_batch_size, rank, processes)}
+        recipe, late = self.recipe, index >= FINISH * self.steps * self.recipe.accumulation
+        return {"pairs": self.crops.paired(self.index, index, recipe.pair_batch_size, rank, processes, guided=late)}
 
     def before_step(self, step: int) -> Figures:
         lr = self.optimizer.param_groups[0]["lr"] = warm_cosine(self.recipe.pair_lr, 0, step, self.steps, WARMUP)
+        self.rim_weight = self.recipe.rim_weight * (step >= FINISH * self.steps)
         return {"stage": self.index + 1, "lr": lr}
 
     def losses(self, batch: Batch) -> Terms:
-        terms = self.guidance(batch)
+        terms = self.guidance(batch, self.rim_weight)
         return {"loss": terms["guidance"], "spread": terms["spread"]}

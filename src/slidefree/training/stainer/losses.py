@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from skimage.color import hed_from_rgb
 from torch import Tensor
 
-DARKEST, NUCLEAR_WEIGHT, RIM_WEIGHT = 0.05, 0.3, 4.5
+DARKEST, NUCLEAR_WEIGHT = 0.05, 0.3
 
 
 def least_squares_loss(scores: Tensor, target: float) -> Tensor:
@@ -48,17 +48,17 @@ def polarity_loss(inputs: Tensor, stain: Tensor, *, flattened: bool) -> Tensor:
     return 1 - F.cosine_similarity(a - a.mean(), b - b.mean(), 0, eps=1e-3)
 
 
-def guidance_loss(stain: Tensor, target: Tensor) -> Tensor:
+def guidance_loss(stain: Tensor, target: Tensor, rim_weight: float = 0) -> Tensor:
     """Ours: the errors in colour and in haematoxylin. The (N, 5, h, w) target is RGB and the trust in each.
 
     Squared, the second would smear doubtful nuclei and swell them. At the first power it would drop them.
-    Too much of it just beside a nucleus counts more, as a soft edge is segmented too wide.
+    Too much of it just beside a nucleus counts more by `rim_weight`, as a soft edge is segmented too wide.
     """
     colours, trust_colour, trust_nuclei = target.split([3, 1, 1], 1)
     to_haematoxylin = torch.tensor(hed_from_rgb[:, :1, None], dtype=torch.float32, device=stain.device)
     ours, theirs = (-((rgb + DARKEST).log() * to_haematoxylin).sum(1, keepdim=True) for rgb in (stain.float(), colours))
     beside = (F.max_pool2d(theirs, 5, 1, 2) - theirs).clamp(max=1)
-    nuclear = trust_nuclei * (ours - theirs).abs().pow(1.3) * (1 + RIM_WEIGHT * beside * (ours > theirs))
+    nuclear = trust_nuclei * (ours - theirs).abs().pow(1.3) * (1 + rim_weight * beside * (ours > theirs))
     return (trust_colour * (stain - colours).square()).mean() + NUCLEAR_WEIGHT * nuclear.mean()
 
 

@@ -33,7 +33,8 @@ class StainerRecipe(LoopSettings):
 
     # Pairs, which are all ours.
     phantoms: int = 0  # Volumes grown from the H&E, where the stacks' contrast flips through focus.
-    guidance_share: float = 0.0  # Of the pairs, from fluorescence, where there are phantoms too. 0 leaves it unused.
+    guidance_share: float = 0.0  # Of the last pairs, from fluorescence, if there are phantoms too. 0 ignores it.
+    rim_weight: float = 4.5  # Narrows the nuclei that phantoms teach. Fluorescence does so too, and halves it.
     blank_share: float = 0.0  # Of the pairs: noise, to be stained as glass.
     flat_share: float = 0.05  # Of the pairs, shown without their neighbours.
     pair_stage_share: float = 0.8  # Of all steps, which fluorescence alone takes before the cycles start.

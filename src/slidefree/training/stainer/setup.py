@@ -75,7 +75,7 @@ class Setup:
             pairs += self._guided_pairs(phase, he)
         self.processor.usual = usual_ranges(phase.views[i] for i in spread(len(phase.views), MEASURED_VIEWS))
         size = _fitting(recipe.tile_size, (phase, he, *pairs))
-        self.recipe = recipe = self._filled_in(start, bool(pairs))
+        self.recipe = recipe = self._filled_in(start, len(pairs))
         glass = np.percentile(he.sample(size, 64), 99.5, (0, 1, 2)).clip(0.9) if recipe.blank_share else np.ones(3)
         self.crops = Crops(phase, he, self.processor, size, recipe, pairs, glass)
         learner = None if recipe.distill else start
@@ -144,10 +144,12 @@ class Setup:
         if not (self.recipe.guidance_share and count):
             return []
         note(f"Fluorescence guides {count} of the {len(phase.stacks)} volumes.")
-        return [guided_pairs(phase, he_colours(he, self.mpp, self.recipe.diameter), (self.tiles.rows.key, self.mpp))]
+        colours, key = he_colours(he, self.mpp, self.recipe.diameter), (self.tiles.rows.key, self.mpp)
+        return [guided_pairs(phase, colours, key, alone=not self.only_pairs)]
 
-    def _filled_in(self, start: PreTrainedModel | None, has_pairs: bool) -> StainerRecipe:
-        recipe = self.recipe
+    def _filled_in(self, start: PreTrainedModel | None, sources: int) -> StainerRecipe:
+        recipe, has_pairs = self.recipe, sources > 0
+        rim_weight = recipe.rim_weight / sources if self.only_pairs and not recipe.distill else 0.0
         if (network := recipe.network) == "auto":
             network = network_of(start) if start else "compact" if has_pairs else "uvcgan2"
         first, second = recipe.steps
@@ -158,7 +160,7 @@ class Setup:
         elif has_pairs and first:
             first = min(round(recipe.pair_stage_share * (first + second)), first + second - bool(second))
             second = sum(recipe.steps) - first
-        return replace(recipe, network=network, steps=(first, second))
+        return replace(recipe, network=network, steps=(first, second), rim_weight=rim_weight)
 
     def objective(self, stage: str) -> StainerStage:
         if self.only_pairs or (stage == "pretrain" and self.crops.pairs):

@@ -55,11 +55,11 @@ class StainerStage(Objective):
             options["context_values"] = self.on_device(context, "context")
         return self.run(self.networks.generators[direction], images, **options)
 
-    def guidance(self, batch: Batch) -> Terms:
+    def guidance(self, batch: Batch, rim_weight: float = 0) -> Terms:
         inputs, target = self.on_device(batch, "pairs").tensor_split([-TARGET_CHANNELS], 1)
         context = {"context": inputs[:, 1:]} if inputs.shape[1] > 1 else None
         stain = self.generate("ab", self.crops.processor.stack(inputs[:, 0]), real_phase=True, context=context).images
-        return {"guidance": guidance_loss(stain, target)} | spread_of(stain)
+        return {"guidance": guidance_loss(stain, target, rim_weight)} | spread_of(stain)
 
     def adam(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
         group = {"params": list(module.parameters()), "peak_lr": lr}
