@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+from transformers import dynamic_module_utils
 
 import slidefree
 from tests import support
@@ -16,6 +17,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["SLIDEFREE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    dynamic_module_utils.HF_MODULES_CACHE = str(tmp_path_factory.mktemp("modules"))  # A process imports from only one.
 
 
 @pytest.fixture(scope="session")

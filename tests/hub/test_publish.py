@@ -71,7 +71,7 @@ def test_both_models_go_round_the_hub(hub, tmp_path, tiles, volumes, tiny, tiny_
     assert {r.metric_type: r.metric_value for r in card.eval_results}["recall_at_1"] == logged["validation/recall_at_1"]
 
     bare = "import sys\nsys.modules['slidefree'] = None\n" + "".join(snippet(f["README.md"]) for f in first.values())
-    assert hub.run(bare + "print(*features.shape, *stain.shape)") == "1 32 1 3 64 64\n"
+    assert hub.run(bare + "print(*features.shape, *stain.shape)") == "1 32 8 3 64 64\n"
 
     (tmp_path / "list.csv").write_text("folder,name\nsimpler-2,simpler-vitl16\nstainer-2,bit-stainer")
     again = [

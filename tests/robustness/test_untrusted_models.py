@@ -37,8 +37,7 @@ def test_pickled_weights_never_run(tmp_path, encoder, stainer):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_folders_own_code_runs_only_when_allowed(tmp_path, encoder, stainer, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_a_folders_own_code_runs_only_when_allowed(tmp_path, encoder, stainer):
     trap = f"open({str(tmp_path / 'ran')!r}, 'w').close()\nraise SystemError\n"
     folders = [shutil.copytree(source, tmp_path / source.name) for source in (stainer, encoder)]
     for file in [*tmp_path.glob("*/*.py"), folders[1] / "own.py"]:

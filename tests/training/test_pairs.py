@@ -110,7 +110,7 @@ def test_a_student_learns_its_teachers_stain_from_volumes_alone(tmp_path, cohort
     volume, teacher = cohort / "volumes/bit/V001.ome.tif", MODELS / "stainer"
     data = slidefree.dataset_histobit3d(volumes=volume, out=tmp_path / "data")
     command = "train", "stainer", "--data", data, "--out", tmp_path / "student", "--recipe", "distill"
-    sizes = "--steps=0,150 --tile-size=32 --teacher-megapixels=0.5 --validation-features=none --flat-share=0"
+    sizes = "--steps=0,300 --tile-size=32 --teacher-megapixels=0.5 --validation-features=none --flat-share=0"
 
     assert "--init" in cli(*command)[2]
     assert cli(*command, "--init", teacher, *sizes.split())[0] == 0

@@ -106,7 +106,7 @@ def test_the_exported_graph_equals_eager_is_cached_and_sends_no_telemetry(staine
     volume = phase((2, 100, 120))
     eager = slidefree.stain(volume, model=stainer, precision="fp32")
     monkeypatch.setattr("slidefree.inference.stain_networks.GRAPH_MIN_WORK", 0)
-    monkeypatch.setattr(Routes, "_eager", None)
+    monkeypatch.setattr(Routes, "_eager", lambda *_: pytest.fail("it ran eagerly"))
 
     exported = slidefree.stain(volume, model=stainer, precision="fp32")
     other = slidefree.stain(volume, model=tiny_stainer(1), precision="fp32")

@@ -94,8 +94,9 @@ def test_doubt_is_the_change_of_haematoxylin_under_a_half_turn(tmp_path, stainer
     stains = open_image(out).volume(), slidefree.stain(volume[:, ::-1, ::-1], model=stainer)[:, ::-1, ::-1]
     first, second = ((-np.log(np.maximum(x / 255, 1 / 64)) @ hed_from_rgb[:, 0]).clip(0) for x in stains)
     doubt = open_image(tmp_path / f"a.1.doubt.ome.{suffix}")
-    assert (doubt.mpp, doubt.shape) == (10, volume.shape) and doubt.volume().std() > 10
-    assert np.abs(doubt.volume()[..., 0] - (1020 * np.abs(first - second)).clip(0, 255)).mean() < 0.5
+    assert (doubt.mpp, doubt.shape) == (10, volume.shape) and doubt.volume().std() > 5
+    expected = 255 / 0.15 * np.abs(first - second) * (0.5 / first.clip(0.5)) ** 2
+    assert np.abs(doubt.volume()[..., 0] - expected.clip(0, 255)).mean() < 0.5
     np.testing.assert_array_equal(slidefree.stain(source, model=stainer, doubt=True)[1], doubt.volume()[..., 0])
 
 

@@ -114,7 +114,7 @@ def grow_phantom(
         body = np.stack([nucleus.section(scale * np.sqrt(1 - ((z - middle) / half) ** 2), angle, reach) for z in zs])
         if (taken[box] & (inside := body[..., 3] > 0.5)).sum() <= TOUCH * inside.sum():
             volume[box] = volume[box] * (1 - body[..., 3:]) + body[..., :3] * np.rot90(
-                grain[box[0]], rng.integers(4), (1, 2)
+                grain[box[0]], int(rng.integers(4)), (1, 2)
             )
             taken[box] |= inside
             if (room := room - inside.sum()) < 0:

@@ -93,7 +93,7 @@ def textures(side: int) -> Tensor:
 @torch.no_grad()
 def with_integer_linears(module: nn.Module, samples: Tensor) -> nn.Module:
     """A copy whose linear layers multiply in 8-bit integers. `samples` show which features are large."""
-    made = {}
+    made: dict[str, nn.Module] = {}
 
     def convert(name: str, linear: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
         hooks[name].remove()

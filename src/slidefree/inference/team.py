@@ -1,5 +1,6 @@
 """The processes of `accelerate launch`, sharing one job. All of them compute, and the first one writes."""
 
+import atexit
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -73,12 +74,20 @@ class Team:
 ALONE = Team()
 
 
+def _leave() -> None:
+    """Gloo's threads abort the process if they outlive the interpreter."""
+    _launched.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @cache
 def _launched() -> Team:
     from accelerate import PartialState
     from accelerate.utils import parse_flag_from_env
 
     state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available())
+    atexit.register(_leave)
     return Team(state.process_index, state.num_processes, dist.new_group(backend="gloo"))
 
 
