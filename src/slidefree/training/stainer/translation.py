@@ -29,8 +29,8 @@ class Translation(Adversarial):
         parts: list[Any] = [partial(self.cycle, "b"), partial(self.cycle, "a")]
         pairs = recipe.pair_batch_size if crops.pairs else int(recipe.blank_share > 0)
         super().__init__(networks, crops, parts + [self.identity] * bool(recipe.identity_weight), pairs)
-        if not crops.pairs:  # One blank crop then stands for its share of a batch.
-            self.weights["guidance"] *= recipe.blank_share
+        if not crops.pairs:  # One blank crop then stands for its share of a batch. Any heavier, it bleaches dim nuclei.
+            self.weights["guidance"] *= recipe.blank_share / 10
 
     def before_step(self, step: int) -> Figures:
         fusion = cosine(*self.recipe.fusion, step / max(self.steps - 1, 1))
