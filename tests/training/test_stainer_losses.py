@@ -145,7 +145,7 @@ def test_polarity_is_one_minus_a_correlation(flattened):
     inputs, stain = torch.rand(2, 3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     x = inputs[:, 0].numpy()
     around = ndimage.generic_filter(x, np.nanmean, (1, 3, 3), mode="constant", cval=np.nan)
-    maps = np.abs(x - around) if flattened else x, -stain.mean(1).numpy()
+    maps = np.abs(x - around) if flattened else np.tanh(x / x.mean()), -stain.mean(1).numpy()
 
     expected = 1 - np.corrcoef(*(each.reshape(3, 2, 4, 2, 4).mean((2, 4)).ravel() for each in maps))[0, 1]
     assert losses.polarity_loss(inputs, stain, flattened=flattened).item() == pytest.approx(expected, abs=1e-5)

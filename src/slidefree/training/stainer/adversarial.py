@@ -40,7 +40,9 @@ class Adversarial(StainerStage):
     def before_step(self, step: int) -> Figures:
         recipe, progress = self.recipe, step / max(self.steps - 1, 1)
         self.rng = np.random.default_rng([recipe.seed, step])  # The same in every process.
-        self.weights["polarity"] = cosine(recipe.polarity_weight, 0, progress)
+        # On a dark background it stays, or the discriminator fades dim nuclei until they are as few as in the H&E.
+        lasting = self.crops.processor.background == "none"
+        self.weights["polarity"] = cosine(recipe.polarity_weight, lasting * recipe.polarity_weight, progress)
         return super().before_step(step)
 
     def weighted(self, part: Callable[[Batch], Terms], group: nn.Module, batch: Batch) -> Terms:

@@ -40,10 +40,13 @@ def polarity_loss(inputs: Tensor, stain: Tensor, *, flattened: bool) -> Tensor:
     """Ours: one minus the correlation, over a batch's 4 x 4 blocks, of what stands out with the stain's darkness.
 
     No other term tells dark nuclei on a pale ground from the reverse, since either can be cycled back. On a dark
-    background brightness stands out. In `flattened` phase it is fine detail, as the strongest contrast is out of focus.
+    background it is brightness, levelled off so that dim nuclei count too. In `flattened` phase it is fine detail, as
+    the strongest contrast is out of focus.
     """
     x = inputs[:, :1]
-    salience = (x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)).abs() if flattened else x
+    salience = (
+        (x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)).abs() if flattened else (x / (x.mean() + 1e-6)).tanh()
+    )
     a, b = (F.avg_pool2d(each, 4).flatten() for each in (salience, 1 - stain.float().mean(1, keepdim=True)))
     return 1 - F.cosine_similarity(a - a.mean(), b - b.mean(), 0, eps=1e-3)
 

@@ -66,7 +66,7 @@ class StainerRecipe(LoopSettings):
     penalty_weight: float = 0.01
     fusion: tuple[float, float] = (1.0, 0.5)  # Its weight at the start, and ours at the end. The code keeps 1.
     prototype_momentum: float = 0.99  # Ours. With 1 it is the plain mean of all steps, as in the code.
-    polarity_weight: float = 0.0  # Ours: what stands out in the input is to be dark. It falls to zero along a cosine.
+    polarity_weight: float = 0.0  # Ours: what stands out in the input is to be dark. In phase images it fades out.
     sampling_steps: int = 1000  # CycleDiffusion's.
 
     validation_features: str = "dinov2"  # As in `evaluate realism`. Only inception gives KID proper.
