@@ -30,16 +30,17 @@ def register(work: Path, times: int) -> dict[str, Job]:
 
 def cohort(work: Path, times: int) -> dict[str, Job]:
     rng = np.random.default_rng(0)
-    kinds = rng.normal(size=(8, 384))
+    kinds, features = rng.normal(size=(8, 384)), work / "features"
+    features.mkdir()
     for slide in range(10):
-        with h5py.File(work / f"{slide}.h5", "w") as file:
+        with h5py.File(features / f"{slide}.h5", "w") as file:
             which = rng.integers(7 + slide % 2, size=500 * times)
             file["features"] = (kinds[which] + rng.normal(size=(len(which), 384))).astype(np.float32)
             file["coords"] = 256 * np.column_stack(np.divmod(np.arange(len(which)), 50))
     (work / "labels.csv").write_text("slide,label\n" + "".join(f"{slide},{slide % 2}\n" for slide in range(10)))
     return {
-        "mil": lambda: slidefree.mil_train(work, labels=work / "labels.csv", out=work / "mil", folds=2, epochs=5),
-        "cluster": lambda: slidefree.cluster(work, out=work / "clusters"),
+        "mil": lambda: slidefree.mil_train(features, labels=work / "labels.csv", out=work / "mil", folds=2, epochs=5),
+        "cluster": lambda: slidefree.cluster(features, out=work / "clusters"),
     }
 
 

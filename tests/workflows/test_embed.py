@@ -163,7 +163,7 @@ def test_reduced_precision_stays_close(encoder, precision, least):
 def test_an_overflow_is_named():
     model = tiny_encoder()
     with torch.no_grad():
-        model.get_input_embeddings().projection.weight.mul_(1e6)
+        model.dinov2.encoder.layer[0].mlp.fc1.weight.mul_(1e8)
 
     with pytest.raises(InputError, match=r"not finite in fp16.*--precision fp32"):
         slidefree.embed(he_scene(), model=model, mpp=0.5, precision="fp16")

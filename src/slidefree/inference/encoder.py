@@ -13,7 +13,7 @@ from slidefree.errors import InputError
 from slidefree.imaging import Image
 from slidefree.imaging.slide_tiles import SlideTiles
 from slidefree.inference.batches import Backoff
-from slidefree.inference.linears import ON_AVX512, with_onednn_linears
+from slidefree.inference.linears import ON_AVX512, with_exact_patches, with_onednn_linears
 from slidefree.inference.loading import (
     ENCODER,
     ModelSource,
@@ -62,6 +62,8 @@ class Encoder:
             and self.precision in ("fp32", resolve_precision("auto", self.device))
         ):
             self.model = with_onednn_linears(tower, HALF_TYPES.get(self.precision, torch.float32))
+        if self.precision in HALF_TYPES:
+            self.model = with_exact_patches(self.model, self.device)
         self._backoff = Backoff(self._features, self.batch_size)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Copies of a model whose linear layers run faster on a CPU."""
+"""Copies of a model whose linear maps compute in another way."""
 
 import copy
 from collections.abc import Mapping
@@ -34,6 +34,15 @@ class _OneDnnLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(self.weight.dtype), self.weight, self.bias, "none", [], "")
         return y
+
+
+def with_exact_patches(module: nn.Module, device: torch.device) -> nn.Module:
+    """The pixels' first convolution stays in fp32. Rounded, a faint tile loses its texture."""
+    module = with_parts(module, {})
+    for part in module.modules():
+        if isinstance(part, nn.Conv2d) and part.in_channels == 3:
+            vars(part)["forward"] = torch.autocast(device.type, enabled=False)(part.forward)
+    return module
 
 
 def with_onednn_linears(module: nn.Module, dtype: torch.dtype) -> nn.Module:
