@@ -51,7 +51,7 @@ class Encoder:
             raise InputError(
                 f"{self.name}: is a {model.config.model_type} model, which takes no images. Check --model."
             )
-        self.model = tower
+        self.model = tower = with_exact_patches(tower, self.device) if self.precision in HALF_TYPES else tower
         if self.precision == "int8":
             self.model = with_integer_linears(
                 tower, self.processor.standardize(textures(self.processor.size["height"]))
@@ -62,8 +62,6 @@ class Encoder:
             and self.precision in ("fp32", resolve_precision("auto", self.device))
         ):
             self.model = with_onednn_linears(tower, HALF_TYPES.get(self.precision, torch.float32))
-        if self.precision in HALF_TYPES:
-            self.model = with_exact_patches(self.model, self.device)
         self._backoff = Backoff(self._features, self.batch_size)
 
     @cached_property
