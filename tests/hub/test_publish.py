@@ -6,6 +6,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import PIL.Image
 import pyarrow.parquet
 import pytest
 import torch
@@ -64,7 +65,9 @@ def test_both_models_go_round_the_hub(hub, tmp_path, tiles, volumes, tiny, tiny_
             *("README.md", "curves.png", "config.json", "preprocessor_config.json"),
             *("model.safetensors", "training.safetensors"),
         }
-        assert not re.search(rb"secret-project|pytest-|C00\da|V00\d", b"".join(files.values()))
+        # A picture counts by its texts, as its compressed pixels spell short names by chance.
+        texts = files | {"curves.png": repr(PIL.Image.open(io.BytesIO(files["curves.png"])).text).encode()}
+        assert not re.search(rb"secret-project|pytest-|C00\da|V00\d", b"".join(texts.values()))
     card = ModelCard(first["org/simpler-vitl16"]["README.md"].decode()).data
     logged = json.loads((tmp_path / "simpler/log.jsonl").read_text().splitlines()[-1])
     assert card.license == "cc-by-nc-4.0"

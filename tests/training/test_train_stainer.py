@@ -53,7 +53,8 @@ np.save(sys.argv[2], model(**processor(np.load(sys.argv[2]))).images[0].permute(
 
     run_python(code, trained, tmp_path / "x.npy", HF_MODULES_CACHE=str(tmp_path))
 
-    assert np.abs(255 * np.load(tmp_path / "x.npy") - slidefree.stain(plane, model=trained, mpp=0.5)).max() < 0.6
+    ours = slidefree.stain(plane, model=trained, mpp=0.5, precision="fp32")
+    assert np.abs(255 * np.load(tmp_path / "x.npy") - ours).max() < 0.6
     assert (trained / "validation/translate-000003.png").exists()
 
 
