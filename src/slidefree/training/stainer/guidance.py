@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
-import cv2
 import numpy as np
 from scipy import ndimage, signal
 from scipy.special import expit
@@ -12,22 +10,18 @@ from skimage.filters import threshold_otsu
 
 from slidefree.imaging import Image, open_image
 from slidefree.imaging.colorize import PERCENTILES, transmitted
-from slidefree.imaging.nuclei.classical import LEAST_HAEMATOXYLIN
 from slidefree.imaging.nuclei.labels import looks_like_labels
-from slidefree.imaging.nuclei.signal import haematoxylin
 from slidefree.imaging.resample import resized
 from slidefree.intensity import apply_window, percentile_window
 from slidefree.progress import note
 from slidefree.sampling import spread
 from slidefree.training.stainer.domains import Domain, stored_volumes
-from slidefree.training.stainer.pairs import TARGET_CHANNELS, TargetReader, paired
+from slidefree.training.stainer.nuclear_crops import NearNuclei, Varied
+from slidefree.training.stainer.pairs import TargetReader, paired
 
 MAX_SHIFT, SMOOTHING, AXIAL_BLUR = 4.0, 0.5, 1.0  # µm.
 GLASS = 0.95  # Pure white lies at the far end of the generator's sigmoid, where it stops learning.
-TRIES, LEAST_NUCLEAR_SHARE = 6, 0.03
 LONE_TRUST = 0.1  # In the colour between nuclei, if no dye shows it. With none, single colours drift to that end.
-USUAL_SHARE, MAX_EMPHASIS = 0.15, 6  # Of nuclei in tissue. Where they are rarer, they count for more.
-VARIATION = 0.15, 0.15, 0.25  # Of the logs of the zoom, the stretch and the contrast.
 SHARPNESS = 16  # Of the step from haze to nucleus, over the channel's window.
 OUTER_SHARE = 1 / 6  # Of a stack's slices, at each end. They hold the haze of tissue that no deconvolution has seen.
 
@@ -109,51 +103,13 @@ def _target(view: Image, levels: np.ndarray, colours: np.ndarray) -> TargetReade
     return read
 
 
-def _nuclei(pairs: np.ndarray) -> np.ndarray:
-    return haematoxylin(pairs[..., -TARGET_CHANNELS:-2]) > LEAST_HAEMATOXYLIN
-
-
-class _NearNuclei(Domain):
-    """Where nuclei are sparse, most crops would hold none, and a blank stain would be nearly right."""
-
-    def crop(self, size: int, draws: np.ndarray) -> np.ndarray:
-        for place in (draws, *np.random.default_rng(draws.view(np.uint64)).random((TRIES - 1, 3))):
-            crop = super().crop(size, place)
-            if _nuclei(crop).mean() > LEAST_NUCLEAR_SHARE:
-                break
-        return crop
-
-
-class _Varied(_NearNuclei):
-    """Turned by any angle, zoomed and changed in contrast, or a few dozen nuclei are learnt by heart."""
-
-    @cached_property
-    def emphasis(self) -> float:
-        share = _nuclei(Domain(self.stacks, self.views).sample(16, 1024)).mean()
-        return float(USUAL_SHARE / np.clip(share, USUAL_SHARE / MAX_EMPHASIS, USUAL_SHARE))
-
-    def crop(self, size: int, draws: np.ndarray) -> np.ndarray:
-        rng = np.random.default_rng([0, *draws.view(np.uint64)])
-        zoom, stretch, gain = np.exp(rng.normal(0, VARIATION))
-        crop, centre = super().crop(size, draws), ((size - 1) / 2,) * 2
-        turn = cv2.getRotationMatrix2D(centre, rng.uniform(0, 90), zoom)
-        turn[0] = stretch * turn[0] + (0, 0, (1 - stretch) * centre[0])
-        crop = np.dstack(
-            [cv2.warpAffine(c, turn, (size, size), borderMode=cv2.BORDER_REFLECT) for c in cv2.split(crop)]
-        )
-        inputs = crop[..., :-TARGET_CHANNELS]
-        inputs += (gain - 1) * (inputs - inputs.mean())
-        crop[_nuclei(crop), -2:] *= self.emphasis
-        return crop
-
-
 def guided_pairs(phase: Domain, colours: np.ndarray, key: object, *, alone: bool) -> Domain:
     """The volumes that have fluorescence. `alone`, they are all the pairs that there are."""
     guided = [
         (s, s.fluorescence, v) for s, v in zip(phase.stacks, phase.views, strict=True) if s.fluorescence is not None
     ]
     stored = stored_volumes("dyes", key, (_levels(view, glow) for _, glow, view in guided))
-    return (_Varied if alone else _NearNuclei)(
+    return (Varied if alone else NearNuclei)(
         [replace(stack, boxes=[box for box in stack.boxes if box[0] in _inner(view)]) for stack, _, view in guided],
         [paired(view, _target(view, levels, colours)) for (_, _, view), levels in zip(guided, stored, strict=True)],
     )

@@ -60,8 +60,10 @@ def guidance_loss(stain: Tensor, target: Tensor, rim_weight: float = 0) -> Tenso
     colours, trust_colour, trust_nuclei = target.split([3, 1, 1], 1)
     to_haematoxylin = torch.tensor(hed_from_rgb[:, :1, None], dtype=torch.float32, device=stain.device)
     ours, theirs = (-((rgb + DARKEST).log() * to_haematoxylin).sum(1, keepdim=True) for rgb in (stain.float(), colours))
-    beside = (F.max_pool2d(theirs, 5, 1, 2) - theirs).clamp(max=1)
-    nuclear = trust_nuclei * (ours - theirs).abs().pow(1.3) * (1 + rim_weight * beside * (ours > theirs))
+    nuclear = trust_nuclei * (ours - theirs).abs().pow(1.3)
+    if rim_weight:
+        beside = (F.max_pool2d(theirs, 5, 1, 2) - theirs).clamp(max=1)
+        nuclear = nuclear * (1 + rim_weight * beside * (ours > theirs))
     return (trust_colour * (stain - colours).square()).mean() + NUCLEAR_WEIGHT * nuclear.mean()
 
 
