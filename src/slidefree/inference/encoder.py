@@ -23,7 +23,7 @@ from slidefree.inference.loading import (
     tensor_digests,
     weights_sha256,
 )
-from slidefree.inference.precision import HALF_TYPES, autocast, check_finite, resolve_precision
+from slidefree.inference.precision import HALF_TYPES, autocast, check_finite, is_native, resolve_precision
 from slidefree.inference.quantize import textures, with_integer_linears
 from slidefree.inference.team import ALONE, Team
 from slidefree.models import SimplerImageProcessor
@@ -56,11 +56,7 @@ class Encoder:
             self.model = with_integer_linears(
                 tower, self.processor.standardize(textures(self.processor.size["height"]))
             )
-        elif (
-            self.device.type == "cpu"
-            and ON_AVX512
-            and self.precision in ("fp32", resolve_precision("auto", self.device))
-        ):
+        elif self.device.type == "cpu" and ON_AVX512 and is_native(self.precision, self.device):
             self.model = with_onednn_linears(tower, HALF_TYPES.get(self.precision, torch.float32))
         self._backoff = Backoff(self._features, self.batch_size)
 

@@ -68,7 +68,8 @@ class _IntegerLinear(nn.Module):
     def __init__(self, linear: nn.Linear, seen: Tensor) -> None:
         super().__init__()
         self.centre, weight = seen.mean(0), linear.weight.detach()
-        self.evening = (weight.square().mean(0).sqrt().clamp(1e-6) / (seen.std(0) + 0.1 * seen.std(0).mean())).sqrt()
+        spread = (seen.std(0) + 0.1 * seen.std(0).mean()).clamp(1e-6)
+        self.evening = (weight.square().mean(0).sqrt().clamp(1e-6) / spread).sqrt()
         self.bias = linear(self.centre).detach()
         unbiased = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
         unbiased.weight = nn.Parameter(weight / self.evening)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slidefree.imaging import Image
 from slidefree.inference import graphs
 from slidefree.inference.batches import Backoff
-from slidefree.inference.precision import autocast, resolve_precision
+from slidefree.inference.precision import autocast, is_native
 from slidefree.inference.quantize import with_integer_convolutions
 from slidefree.models import BitStainerImageProcessor
 
@@ -60,13 +60,12 @@ class Routes:
             style = [torch.cat(styles).mean(0, keepdim=True)]
         shapes = [(1, view.channels, *tile), *(tuple(each.shape) for each in style)]
         pays = count * tile[0] * tile[1] * self.model.num_parameters() >= GRAPH_MIN_WORK
-        native = self.precision in ("fp32", resolve_precision("auto", device))
         run: Callable[..., Tensor] = partial(self._eager, module)
         if self.precision == "int8":
             ranges = self._samples(view, tile, RANGE_TILES)
             key = self.weights_key + hashlib.sha256(ranges.contiguous().numpy().data).hexdigest()
             run = graphs.compile_graph(with_integer_convolutions(module, ranges), shapes, bf16=False, weights_key=key)
-        elif device.type == "cpu" and self.export and pays and native and graphs.available():
+        elif device.type == "cpu" and self.export and pays and is_native(self.precision, device) and graphs.available():
             run = graphs.compile_graph(module, shapes, bf16=self.precision == "bf16", weights_key=self.weights_key)
         elif device.type == "cpu" and tile[0] * tile[1] < 256**2:  # Small tiles alone leave a CPU idle.
             return Backoff(lambda slices: run(slices, *style), 256**2 // (tile[0] * tile[1]))
