@@ -12,8 +12,9 @@ from scipy.special import logsumexp
 import slidefree
 from slidefree.data.paired_tiles import PairedTiles
 from slidefree.models.simpler.passes_simpler import _residual, crown, stem
-from slidefree.training.simpler.alignment import alignment_terms, keeping_terms
+from slidefree.training.simpler.alignment import alignment_terms, keep_loss
 from slidefree.training.simpler.batches import PairBatches
+from slidefree.training.simpler.losses import nt_xent_loss
 from slidefree.training.simpler.recipes import RECIPES
 from tests.support import tiny_encoder
 
@@ -23,8 +24,8 @@ def test_the_lean_pass_gives_the_stock_tokens(frozen):
     backbone, x = tiny_encoder(drop_path_rate=0.3).dinov2, torch.rand(3, 3, 32, 32)
     stock = backbone(x).last_hidden_state
 
-    torch.testing.assert_close(crown(backbone, stem(backbone, x, frozen), frozen), stock)
-    torch.testing.assert_close(crown(backbone, stem(backbone, x, frozen), frozen, class_only=True), stock[:, :1])
+    torch.testing.assert_close(crown(backbone, stem(backbone, x, frozen), frozen).tokens, stock)
+    torch.testing.assert_close(crown(backbone, stem(backbone, x, frozen), frozen, class_only=True).tokens, stock[:, :1])
 
 
 def test_stochastic_depth_computes_only_the_kept_samples_and_is_unbiased():
@@ -64,14 +65,29 @@ def test_groups_are_contrasted_apart_on_the_aligned_features():
     )
 
 
+def test_the_layout_is_contrasted_apart_and_with_all_tiles_of_both_views():
+    tokens = torch.randn(2, 12, 2, 5, generator=torch.Generator().manual_seed(0))
+    recipe = replace(RECIPES["quick"], batch_size=6, slide_group=3, patch_weight=0)
+    z = tokens[:, :, 0, :2]
+    he, sim = (side.flatten(0, 1) for side in ((z - z.mean((0, 1))) / z.std((0, 1), correction=0)).chunk(2, 1))
+
+    both, rest = (
+        alignment_terms(types.SimpleNamespace(tokens=own, projections=own[:, :, 0]), recipe, *sizes)
+        for own, sizes in ((tokens, (4, 2)), (tokens[..., 2:], (2, 0)))
+    )
+
+    torch.testing.assert_close(both["layout"], nt_xent_loss(he, sim, temperature=recipe.contrastive_temperature))
+    torch.testing.assert_close(both["contrastive"], rest["contrastive"])
+
+
 def test_drift_is_a_share_of_the_kept_features_variance():
     originals = torch.randn(2, 50, 4, 6, generator=torch.Generator().manual_seed(0))
     means = torch.cat([part.mean((0, 1, 2)).expand_as(part) for part in originals.split([1, 3], 2)], 2)
     he = originals + torch.tensor([9.0, 9, 0, 0, 0, 0])  # The aligned features are free.
 
-    terms = keeping_terms(torch.cat([he, means], 1), originals, 2)
+    losses = keep_loss(he, originals, 2).item(), keep_loss(means, originals, 2).item()
 
-    assert (terms["keep"].item(), terms["transfer"].item()) == pytest.approx((0, 2), abs=1e-5)
+    assert losses == pytest.approx((0, 2), abs=1e-5)
 
 
 def test_frozen_blocks_stay_as_they_start(tmp_path, tiles, tiny, encoder):

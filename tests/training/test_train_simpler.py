@@ -143,7 +143,7 @@ def test_two_processes_give_the_gradients_of_one(tmp_path, tiles, tiny):
     """Without what each process draws for itself: dropout, pixel noise and the donor of a style."""
     (tmp_path / "job.py").write_text(RECORD_GRADIENTS)
     settings = tiny | {"data": str(tiles), "steps": 2, "accumulation": 2, "drop_path": 0, "noise": 0, "style_window": 0}
-    settings |= {"slide_group": 4, "kept_share": 0.5, "patch_weight": 1}
+    settings |= {"slide_group": 4, "kept_share": 0.5, "patch_weight": 1, "layout_side": 2}
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

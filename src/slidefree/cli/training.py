@@ -34,7 +34,7 @@ app.add_typer(evaluate, name="evaluate")
 app.add_typer(ablate, name="ablate")
 
 WITH_RECIPE_FIELDS = {"allow_extra_args": True, "ignore_unknown_options": True}
-Recipe = Annotated[str, Option(help="paper, finetune, quick, or a YAML file.")]
+Recipe = Annotated[str, Option(help="paper, finetune, quick, quick-classify, or a YAML file.")]
 Init = Annotated[str | None, Option(help="A model to start from. [default: the recipe's]")]
 
 

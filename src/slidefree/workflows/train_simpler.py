@@ -45,7 +45,7 @@ def train_simpler(
 
     Args:
         data: A folder from `dataset_pairs`.
-        recipe: "paper", "finetune", "quick", or a YAML file of changes to one of them.
+        recipe: "paper", "finetune", "quick", "quick-classify", or a YAML file of changes to one of them.
         init: A model to start from, in place of the recipe's.
         stages: Which to run. Each starts from the latest earlier stage in `out`, or else from `init`.
         overrides: Any field of the recipe.

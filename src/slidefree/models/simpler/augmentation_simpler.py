@@ -58,7 +58,7 @@ def _cubic_weights(start: Tensor, extent: Tensor, flip: Tensor, size: int, lengt
     return weights / weights.sum(-1, keepdim=True)
 
 
-def crop(images: Tensor, size: int, area: tuple[float, float], draws: Tensor) -> Tensor:
+def resample(images: Tensor, size: int, area: tuple[float, float], draws: Tensor) -> Tensor:
     """A random box of each square image, resized, flipped and turned by quarters, as two matrix products."""
     share, aspect, top, left, flip_y, flip_x, transpose = draws.unbind(-1)
     length, side = images.shape[-1], _between(share, *area).sqrt()
@@ -66,8 +66,12 @@ def crop(images: Tensor, size: int, area: tuple[float, float], draws: Tensor) ->
     height, width = (length * (side * factor).clamp(max=1) for factor in (1 / stretch, stretch))
     down = _cubic_weights(top * (length - height), height, flip_y < 0.5, size, length)
     across = _cubic_weights(left * (length - width), width, flip_x < 0.5, size, length)
-    crops = down[:, None] @ (images.flatten(1, 2) @ across.mT).unflatten(1, (3, length))
-    return torch.where(transpose[:, None, None, None] < 0.5, crops.mT, crops).clamp_(0, 1)
+    crops = down[:, None] @ (images.flatten(1, 2) @ across.mT).unflatten(1, (-1, length))
+    return torch.where(transpose[:, None, None, None] < 0.5, crops.mT, crops)
+
+
+def crop(images: Tensor, size: int, area: tuple[float, float], draws: Tensor) -> Tensor:
+    return resample(images, size, area, draws).clamp_(0, 1)
 
 
 def standardize_styles(images: Tensor, donor: int, window: float) -> Tensor:

@@ -9,6 +9,7 @@ class SimplerConfig(Dinov2Config):
     Args:
         tile_size: Side in pixels of the tiles that the encoder was trained on, before resizing to `image_size`.
         tile_mpp: Pixel size of those tiles in µm.
+        layout_side: The first `layout_size` features describe a grid of so many regions a side.
         head_size: Hidden width of the DINO head. The domain head has half of it. These last four fields matter
             only to `SimplerForPreTraining`.
         num_prototypes: Outputs of the DINO head.
@@ -22,6 +23,8 @@ class SimplerConfig(Dinov2Config):
     patch_size: int = 16
     tile_size: int = 256
     tile_mpp: float = 0.5
+    layout_side: int = 0
+    layout_size: int = 0
     head_size: int = 2048
     num_prototypes: int = 65_536
     projection_size: int = 128

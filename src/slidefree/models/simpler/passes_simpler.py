@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,14 +38,22 @@ def stem(backbone: Dinov2Model, pixel_values: Tensor, blocks: int) -> Tensor:
     return x
 
 
-def crown(backbone: Dinov2Model, x: Tensor, blocks: int, *, class_only: bool = False) -> Tensor:
-    """From a `stem` on: the (N, 1 + T, D) `last_hidden_state`, or with `class_only` its first token as (N, 1, D)."""
+class Crown(NamedTuple):
+    tokens: Tensor  # (N, 1 + T, D), the `last_hidden_state`. With `class_only` it may be cut to (N, 1, D).
+    looks: Tensor | None  # The log attention of the layout's regions.
+
+
+def crown(
+    backbone: Dinov2Model, x: Tensor, blocks: int, *, class_only: bool = False, layout: nn.Module | None = None
+) -> Crown:
+    """The rest of the pass, from a `stem` on."""
     layers, drop = backbone.encoder.layer[blocks:], backbone.config.drop_path_rate * backbone.training
     for layer in layers:
-        block = partial(_block, layer, drop, class_only and layer is layers[-1])
+        block = partial(_block, layer, drop, class_only and layout is None and layer is layers[-1])
         x = (
             checkpoint(block, x, use_reentrant=False)
             if backbone.training and layer.gradient_checkpointing
             else block(x)
         )
-    return backbone.layernorm(x)
+    x, looks = (x, None) if layout is None else layout(x)
+    return Crown(backbone.layernorm(x), looks)

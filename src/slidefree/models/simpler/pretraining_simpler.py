@@ -23,6 +23,8 @@ class SimplerPreTrainingOutput(ModelOutput):
         projections: (2, 2B, P), of the global views.
         tokens: (2, 2B, 1 + T, D), the class and patch tokens of the global views.
         stems: (4B, 1 + T, D), the global views' tokens after the frozen blocks.
+        looks: (4B, regions, 1 + T), the log attention of the layout's regions, if the student has a layout head.
+        guesses: (2, B, 1 + T, D), what the slide-free tokens make of their H&E, if the student has a transfer head.
         reconstructions: (2B, 3, S, S): the first global view of each tile, drawn from its partner's patch tokens.
     """
 
@@ -32,6 +34,8 @@ class SimplerPreTrainingOutput(ModelOutput):
     reconstructions: Tensor | None = None
     tokens: Tensor | None = None
     stems: Tensor | None = None
+    looks: Tensor | None = None
+    guesses: Tensor | None = None
 
 
 def reverse_gradient(x: Tensor, strength: float) -> Tensor:
@@ -89,6 +93,8 @@ class SimplerForPreTraining(Dinov2PreTrainedModel):
         )
         self.contrastive_head = nn.Sequential(*projector)
         self.decoders = nn.ModuleDict({"he": _decoder(config), "sim": _decoder(config)})
+        self.layout: nn.Module | None = None  # Training may add these two, which learn from stage 3.
+        self.transfer_head: nn.Module | None = None
         self.post_init()
 
     def heads(self) -> list[nn.Module]:
@@ -109,12 +115,12 @@ class SimplerForPreTraining(Dinov2PreTrainedModel):
         All crops of one size share one pass through the encoder, whose first `frozen` blocks are never dropped.
         """
         stems = stem(self.dinov2, pixel_values.flatten(0, 1), frozen)
-        tokens = crown(self.dinov2, stems, frozen).unflatten(0, pixel_values.shape[:2])
+        tokens, looks = crown(self.dinov2, stems, frozen, layout=self.layout)
+        tokens = tokens.unflatten(0, pixel_values.shape[:2])
         embeddings = everything = tokens[:, :, 0]
         if local_values is not None and len(local_values):
-            local = crown(self.dinov2, stem(self.dinov2, local_values.flatten(0, 1), frozen), frozen, class_only=True)[
-                :, 0
-            ]
+            local = stem(self.dinov2, local_values.flatten(0, 1), frozen)
+            local = crown(self.dinov2, local, frozen, class_only=True, layout=self.layout).tokens[:, 0]
             everything = torch.cat([embeddings, local.unflatten(0, local_values.shape[:2])])
         return SimplerPreTrainingOutput(
             dino_logits=self.dino_head(everything),
@@ -123,6 +129,8 @@ class SimplerForPreTraining(Dinov2PreTrainedModel):
             reconstructions=self._cross_decode(tokens[0, :, 1:], pixel_values.shape[-1]) if stage >= 4 else None,
             tokens=tokens,
             stems=stems,
+            looks=looks,
+            guesses=self.transfer_head(tokens.chunk(2, 1)[1]) if self.transfer_head and stage >= 3 else None,
         )
 
     def _cross_decode(self, patches: Tensor, size: int) -> Tensor:

@@ -21,8 +21,10 @@ def _grouped(tokens: Tensor, group: int) -> Tensor:
     return pairs.unflatten(0, (-1, group or len(pairs))).permute(2, 0, 3, 1, 4, 5).flatten(3, 4).flatten(0, 1)
 
 
-def alignment_terms(output: Any, recipe: SimplerRecipe, aligned: int) -> dict[str, Tensor]:
+def alignment_terms(output: Any, recipe: SimplerRecipe, aligned: int, layout: int = 0) -> dict[str, Tensor]:
     """Eq. 3 on the class tokens and perhaps the patch tokens, of which the first `aligned` features take part.
+
+    The first `layout` of those are contrasted apart: they find the partner so easily that the rest would learn nothing.
 
     Among tiles of many slides, a slide's look is the easiest clue to a partner, and it misleads on new slides.
     So with groups the negatives come from the same slide, and `slide` draws each group's mean to the common one.
@@ -31,34 +33,30 @@ def alignment_terms(output: Any, recipe: SimplerRecipe, aligned: int) -> dict[st
     parts = {
         "contrastive": _grouped(classes, group)
         if recipe.projection_size
-        else standardized(_grouped(classes[..., :aligned], group))
+        else standardized(_grouped(classes[..., layout:aligned], group))
     }
+    if layout:
+        parts["layout"] = standardized(_grouped(output.tokens[:, :, :1, :layout], group))
     if recipe.patch_weight:
         chosen = 1 + spread(output.tokens.shape[2] - 1, MAX_PATCHES)
         parts["patch"] = standardized(_grouped(output.tokens[:, :, chosen, :aligned], group))
-    temperature = recipe.contrastive_temperature
-    terms = {
-        name: torch.stack([nt_xent_loss(he, sim, temperature=temperature) for he, sim in groups]).mean()
-        for name, groups in parts.items()
-    }
+    terms = {}
+    for name, groups in parts.items():
+        # For the layout all tiles are negatives, and so is the same tile turned another way in the other view.
+        rivals = groups.transpose(0, 1).flatten(1, 2)[None] if name == "layout" else groups
+        losses = [nt_xent_loss(he, sim, temperature=recipe.contrastive_temperature) for he, sim in rivals]
+        terms[name] = torch.stack(losses).mean()
     if group:
-        raw = [groups for name, groups in parts.items() if name == "patch" or not recipe.projection_size]
+        raw = [groups for name, groups in parts.items() if name != "contrastive" or not recipe.projection_size]
         terms |= {"slide": torch.stack([groups.mean(2).square().mean() for groups in raw]).sum()} if raw else {}
     return terms
 
 
-def keeping_terms(tokens: Tensor, originals: Tensor, aligned: int) -> dict[str, Tensor]:
-    """How far the features after the first `aligned` are from the starting encoder's on H&E.
-
-    Args:
-        tokens: The student's (views, 2B, 1 + T, D).
-        originals: The start's (views, B, 1 + T, D), of the H&E tiles.
-    """
+def keep_loss(tokens: Tensor, originals: Tensor, aligned: int) -> Tensor:
+    """How far (views, B, 1 + T, D) H&E tokens are from the start's, after the first `aligned` features."""
     wanted = originals[..., aligned:]
     kinds = wanted[:, :, 0].flatten(0, -2), wanted[:, :, 1:].flatten(0, -2)
     means, squares = mean_over_processes(
         torch.stack([torch.stack([kind.pow(p).mean(0) for kind in kinds]) for p in (1, 2)])
     )
-    variance = (squares - means.square()).mean(1).clamp(min=1e-6)
-    he, sim = tokens[..., aligned:].chunk(2, 1)
-    return {"keep": drift_loss(he, wanted, variance), "transfer": drift_loss(sim, wanted, variance)}
+    return drift_loss(tokens[..., aligned:], wanted, (squares - means.square()).mean(1).clamp(min=1e-6))

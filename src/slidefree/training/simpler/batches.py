@@ -33,8 +33,8 @@ class PairBatches:
         slides = rng.permutation(self.tiles.slides.max() + 1)[self.tiles.slides[order]]
         return rng.permutation(order[np.argsort(slides, kind="stable")].reshape(-1, group)).ravel()
 
-    def __call__(self, index: int, rank: int, processes: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The H&E tiles, the slide-free tiles and the draws. All is drawn for the whole batch, then shared out."""
+    def __call__(self, index: int, rank: int, processes: int) -> tuple[Tensor, ...]:
+        """H&E tiles, slide-free tiles, draws and slides' numbers. All is drawn for the whole batch, then shared out."""
         recipe, pool = self.recipe, self.pool
         size = recipe.batch_size * processes
         epoch, position = divmod(index, len(pool) // size)
@@ -54,4 +54,4 @@ class PairBatches:
                 self.tiles.read(spare) if row[side] is None else row for row, spare in zip(own, spares, strict=True)
             ]
             sides.append(scaled_tiles(filled, side, self.processor))
-        return sides[0], sides[1], draws
+        return sides[0], sides[1], draws, torch.from_numpy(self.tiles.slides[chosen[mine]])

@@ -1,8 +1,12 @@
 """The losses of the SIMPLER paper, numbered as there. All are computed in float32."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from slidefree.models.simpler.layout_simpler import region_targets
 
 
 def teacher_targets(logits: Tensor, centre: Tensor, temperature: float) -> Tensor:
@@ -57,3 +61,9 @@ def drift_loss(tokens: Tensor, originals: Tensor, variance: Tensor) -> Tensor:
     """Ours: the squared error of (..., 1 + T, D) tokens, as a share of the (2,) variance of class and patch tokens."""
     errors = (tokens.float() - originals).square()
     return errors[..., 0, :].mean() / variance[0] + errors[..., 1:, :].mean() / variance[1]
+
+
+def focus_loss(looks: Tensor) -> Tensor:
+    """Ours: the mean KL divergence of (N, regions, 1 + T) log attention from each region's own patches."""
+    wanted = region_targets(math.isqrt(looks.shape[1]), math.isqrt(looks.shape[2] - 1)).to(looks.device)
+    return F.kl_div(looks, wanted.expand_as(looks), reduction="none").sum(-1).mean()

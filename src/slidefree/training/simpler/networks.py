@@ -1,6 +1,7 @@
 """The student and its teacher: where they start, and the model folder that they end as."""
 
 import copy
+import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +24,16 @@ from slidefree.inference.loading import (
 )
 from slidefree.intensity import channel_matrix
 from slidefree.models import SimplerConfig, SimplerForPreTraining, SimplerImageProcessor, SimplerModel
+from slidefree.models.simpler.layout_simpler import Layout, layout_fields
 from slidefree.progress import note
 from slidefree.training.lora import add_lora, merged
 from slidefree.training.simpler.recipes import SimplerRecipe
+from slidefree.training.simpler.transfer import Transfer
 
 KEPT_GAIN = 0.25  # So that a cosine is mostly about what both modalities show.
+BESIDE_LAYOUT_GAIN = 0.4  # Of all other features, which confuse tiles of like tissue.
+FOLLOWED = "dinov2", "dino_head", "layout"  # By the teacher.
+BY_DEPTH = "out_features", "out_indices", "stage_names"  # Fields that follow from the number of blocks.
 
 
 def _processor(start: SimplerImageProcessor, recipe: SimplerRecipe, channels: int) -> SimplerImageProcessor:
@@ -82,7 +88,6 @@ class Networks(nn.Module):
         self.register_buffer("moments", torch.arange(2.0)[:, None].repeat(1, self.student.config.hidden_size))
         if start is not None:
             self.student.dinov2.load_state_dict(start.base_model.state_dict())
-            self._load_companion(start.name_or_path)
         if recipe.lora_rank:
             add_lora(self.student.dinov2, recipe.lora_rank)
         self.frozen = int(recipe.frozen_share * self.student.config.num_hidden_layers)
@@ -90,15 +95,33 @@ class Networks(nn.Module):
             for part in (self.student.dinov2.embeddings, *self.student.dinov2.encoder.layer[: self.frozen]):
                 part.requires_grad_(False)
         self.aligned = self.student.config.hidden_size - round(recipe.kept_share * self.student.config.hidden_size)
-        # In a list, which keeps it out of the checkpoints.
-        self.original = [start.base_model] if start is not None and recipe.kept_share else []
+        self.transfer = None  # No module, which keeps the start out of the checkpoints.
+        if start is not None and recipe.kept_share:
+            # The start need not enlarge a small tile further than the student does.
+            finest = min(inherited.size["height"], max(image_size, math.ceil(tiles.tile_size / patch) * patch))
+            reader = SimplerImageProcessor(finest, inherited.image_mean, inherited.image_std)
+            self.transfer = Transfer(start.base_model, reader, tiles)
+        self._add_heads(recipe)
+        if start is not None:
+            self._load_companion(start.name_or_path)
         if hasattr(self.student.dinov2.embeddings, "mask_token"):  # Nothing is masked, so it gets no gradient.
             self.student.dinov2.embeddings.mask_token.requires_grad_(False)
-        parts = {"dinov2": self.student.dinov2, "dino_head": self.student.dino_head}
+        parts = {name: part for name in FOLLOWED if (part := getattr(self.student, name)) is not None}
         self.teacher = nn.ModuleDict(copy.deepcopy(parts)).requires_grad_(False).eval()
         if recipe.gradient_checkpointing:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Older versions lack its successor.
                 self.student.dinov2.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def _add_heads(self, recipe: SimplerRecipe) -> None:
+        student, config = self.student, self.student.config
+        if self.transfer:
+            student.transfer_head = head = nn.Linear(config.hidden_size, config.hidden_size)
+            nn.init.zeros_(head.weight)
+        if config.layout_size >= self.aligned:
+            raise InputError(f"{recipe.init}: its layout takes {config.layout_size} features. Lower --kept-share.")
+        if not config.layout_size:  # Or else the start has those blocks, and they train as any other.
+            config.layout_side, config.layout_size = layout_fields(config, recipe.layout_side, self.aligned)
+            student.layout = Layout(config) if config.layout_size else None
 
     def _heads(self) -> dict[str, Tensor]:
         return {k: v for k, v in self.student.state_dict().items() if not k.startswith("dinov2.")} | {
@@ -118,17 +141,24 @@ class Networks(nn.Module):
             if name.split(".")[0] not in misfits:
                 value.copy_(stored[name])
         if misfits:
-            note(f"{source}: these have other sizes in this recipe, and start afresh: {', '.join(sorted(misfits))}.")
+            note(f"{source}: these are new or have other sizes, and start afresh: {', '.join(sorted(misfits))}.")
 
     def encoder(self) -> SimplerModel:
         """The teacher as a plain encoder, on its device."""
+        backbone = merged(self.teacher["dinov2"])
+        if isinstance(layout := getattr(self.teacher, "layout", None), Layout):
+            backbone.encoder.layer.extend(layout.as_blocks(backbone.encoder.layer[-1]))
+        fields = {k: v for k, v in self.student.config.to_dict().items() if not k.endswith(BY_DEPTH)}
         with torch.device("meta"):
-            model = SimplerModel(copy.deepcopy(self.student.config))
-        model.dinov2 = merged(self.teacher["dinov2"])
+            model = SimplerModel(SimplerConfig(**fields | {"num_hidden_layers": len(backbone.encoder.layer)}))
+        model.dinov2.load_state_dict(backbone.state_dict(), assign=True)
+        model.requires_grad_(False)
         if not model.config.projection_size:  # The loss saw standardised embeddings, so the last norm takes that over.
             norm, (mean, square) = model.dinov2.layernorm, self.moments
             gain = (square - mean.square()).clamp(min=1e-8).rsqrt()
             gain[self.aligned :] *= KEPT_GAIN
+            if model.config.layout_size:
+                gain[model.config.layout_size :] *= BESIDE_LAYOUT_GAIN
             norm.weight.mul_(gain)
             norm.bias.sub_(mean).mul_(gain)
         return model.eval()

@@ -8,16 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slidefree.data.paired_tiles import PairedTiles
-from slidefree.inference.precision import autocast, resolve_precision
+from slidefree.inference.loading import default_device
+from slidefree.inference.precision import autocast, choose_attention, resolve_precision
 from slidefree.models.simpler.passes_simpler import crown, stem
 from slidefree.training.distributed import mean_over_processes
 from slidefree.training.loop import Figures, Objective, Phase
 from slidefree.training.schedules import cosine, linear, warm_cosine
-from slidefree.training.simpler.alignment import alignment_terms, keeping_terms
+from slidefree.training.simpler.alignment import alignment_terms, keep_loss
 from slidefree.training.simpler.batches import PairBatches
 from slidefree.training.simpler.losses import (
     dino_loss,
     domain_loss,
+    focus_loss,
     reconstruction_loss,
     teacher_targets,
 )
@@ -25,6 +27,7 @@ from slidefree.training.simpler.networks import Networks
 from slidefree.training.simpler.recipes import SimplerRecipe
 
 TEMPERATURE_WARMUP, FROZEN_PROTOTYPES = 0.3, 0.01  # Shares of stage 1, as in DINOv2.
+LAYOUT_LR_SCALE = 50.0  # It is two linear maps, which start from nothing.
 
 
 class SimplerStage(Objective):
@@ -35,12 +38,18 @@ class SimplerStage(Objective):
         student = networks.student.train()
         for added_in, head in enumerate(student.heads(), 1):
             head.requires_grad_(added_in <= stage)
+        for head in filter(None, (student.layout, student.transfer_head)):
+            head.requires_grad_(stage >= 3)
+        device, starts = default_device(), [networks.transfer.start] if networks.transfer else []
+        for backbone in (student.dinov2, networks.teacher["dinov2"], *starts):
+            choose_attention(backbone, resolve_precision(recipe.precision, device), device)
         groups: dict[tuple[float, bool], list[Tensor]] = {}
         for name, parameter in student.named_parameters():
             if parameter.requires_grad:
                 pretrained = name.startswith("dinov2.") and not recipe.lora_rank
                 decays = parameter.ndim in (2, 4)  # Not biases, norms, tokens or positions.
-                groups.setdefault((1.0 if pretrained else recipe.head_lr_scale, decays), []).append(parameter)
+                scale = LAYOUT_LR_SCALE if name.startswith("layout.") else 1.0 if pretrained else recipe.head_lr_scale
+                groups.setdefault((scale, decays), []).append(parameter)
         self.optimizer = torch.optim.AdamW(
             [{"params": members, "lr_scale": scale, "decays": decays} for (scale, decays), members in groups.items()],
             betas=(0.9, recipe.beta2),
@@ -73,24 +82,26 @@ class SimplerStage(Objective):
             group["weight_decay"] = self.schedule["weight_decay"] * group["decays"]
         return dict(self.schedule)
 
-    def losses(self, student: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> dict[str, Tensor]:
+    def losses(self, student: nn.Module, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         recipe, networks, device = self.recipe, self.networks, self.networks.centre.device
-        he, sim, draws = (part.to(device, non_blocking=True) for part in batch)
+        he, sim, draws, slides = (part.to(device, non_blocking=True) for part in batch)
         views = networks.processor.augment(he, sim, networks.augmentation, draws)
         frozen, reversal = networks.frozen, self.schedule["reversal"]
         output = student(views.global_views, views.local_views, stage=self.stage, reversal=reversal, frozen=frozen)
 
-        def unlearning(backbone: nn.Module, side: slice, class_only: bool) -> Tensor:
+        def unlearning(backbone: nn.Module, side: slice, **options: Any) -> Tensor:
             """Another copy of the encoder on some of each global view's tiles."""
             shared = output.stems.unflatten(0, (2, -1))[:, side].flatten(0, 1)
             tokens = shared if frozen else stem(backbone, views.global_views[:, side].flatten(0, 1), 0)
-            return crown(backbone, tokens, frozen, class_only=class_only).float()
+            return crown(backbone, tokens, frozen, **options).tokens.float()
 
         with torch.no_grad(), autocast(resolve_precision(recipe.precision, device), device):
-            embeddings = unlearning(networks.teacher["dinov2"], slice(None), True)[:, 0]
+            layout = getattr(networks.teacher, "layout", None)
+            embeddings = unlearning(networks.teacher["dinov2"], slice(None), class_only=True, layout=layout)[:, 0]
             logits = networks.teacher["dino_head"](embeddings).float()
-            keeping = networks.original if self.stage >= 3 else []
-            originals = [unlearning(start.to(device), slice(len(he)), False) for start in keeping]
+            if transfer := networks.transfer if self.stage >= 3 else None:
+                originals = unlearning(transfer.start.to(device), slice(len(he))).unflatten(0, (2, -1))
+                lessons = transfer.targets(he, slides, draws, recipe.global_area, math.isqrt(originals.shape[2] - 1))
         self.teacher_means.append(torch.cat([logits, embeddings, embeddings.square()], 1).mean(0))
         targets = teacher_targets(logits, networks.centre, self.schedule["teacher_temperature"])
 
@@ -100,9 +111,12 @@ class SimplerStage(Objective):
         if self.stage >= 2:
             terms["domain"] = domain_loss(output.domain_logits)
         if self.stage >= 3:
-            terms |= alignment_terms(output, recipe, networks.aligned)
-        for tokens in originals:
-            terms |= keeping_terms(output.tokens, tokens.unflatten(0, (2, -1)), networks.aligned)
+            terms |= alignment_terms(output, recipe, networks.aligned, networks.student.config.layout_size)
+            if output.looks is not None:
+                terms["focus"] = focus_loss(output.looks)
+        if transfer:
+            terms["keep"] = keep_loss(output.tokens[:, : len(he)], originals, networks.aligned)
+            terms["transfer"] = transfer.loss(output.guesses, lessons)
         if self.stage >= 4:
             terms["reconstruction"] = reconstruction_loss(output.reconstructions, views.targets)
         weights = {name: getattr(recipe, f"{name}_weight") for name in terms} | {

@@ -18,6 +18,7 @@ class SimplerRecipe(LoopSettings, Augmentation):
     lora_rank: int = 0  # 0 trains every weight.
     frozen_share: float = 0.0  # Of the blocks, from the input on, that stay as they start.
     kept_share: float = 0.0  # Of the features. On H&E they are held to the start's, and only the others are aligned.
+    layout_side: int = 0  # Ours: some aligned features describe a grid of so many regions a side.
     image_size: int = 224  # Of the global crops, and of the finished encoder's input.
     channel_map: tuple[float, ...] = ()  # Three rows of N weights, row by row. Needed for more than three channels.
     gamma: float = 1.0  # Of slide-free intensities, in training and ever after.
@@ -40,9 +41,11 @@ class SimplerRecipe(LoopSettings, Augmentation):
     contrastive_weight: float = 1.0
     reconstruction_weight: float = 1.0
     patch_weight: float = 0.0  # Ours: Eq. 3 on the patch tokens too, which teaches far more per tile.
+    layout_weight: float = 8.0  # Ours, with `layout_side`: Eq. 3 on the regions' features.
+    focus_weight: float = 1.0  # Ours, with `layout_side`: each region's attention stays on it.
     slide_weight: float = 3.0  # Ours, with `slide_group`: against what tells slides and modalities apart.
     keep_weight: float = 12.0  # Ours, with `kept_share`.
-    transfer_weight: float = 1.0  # Ours, with `kept_share`: slide-free tiles learn their partner's kept features.
+    transfer_weight: float = 3.0  # Ours, with `kept_share`: slide-free tiles learn what the start sees in H&E.
 
     num_prototypes: int = 65_536
     head_size: int = 2048
@@ -101,6 +104,7 @@ RECIPES = {
         weight_decay=(0.04, 0.04),
         drop_path=0.1,
         patch_weight=1.0,
+        transfer_weight=12.0,
         num_prototypes=4096,
         teacher_temperature=(0.04, 0.04),
         teacher_momentum=(0.99, 1.0),
@@ -110,24 +114,25 @@ RECIPES = {
     "quick": replace(
         _PAPER,
         init="facebook/dinov2-small",
-        frozen_share=0.25,
+        frozen_share=0.1,
         kept_share=0.5,
-        image_size=70,
+        layout_side=4,
+        image_size=84,
         gamma=0.5,
         shift_tiles=True,
         global_area=(0.85, 1.0),
         local_crops=0,
         local_size=42,
         style_window=(0.0, 0.0),
-        jitter=0.4,
+        jitter=0.8,
         blur_sigma=0.0,
         noise=0.01,
-        steps=(5, 5, 600, 40),
+        steps=(5, 5, 380, 20),
         # A few steps of DINO at the full rate, through a head that is still random, wreck a pretrained encoder.
-        peak_lr=(2e-6, 2e-6, 1e-4, 5e-6),
+        peak_lr=(2e-6, 2e-6, 6e-5, 5e-6),
         batch_size=16,
         slide_group=8,
-        head_lr_scale=2.0,
+        head_lr_scale=10.0,
         warmup=0.05,
         beta2=0.95,
         weight_decay=(0.04, 0.04),
@@ -138,12 +143,32 @@ RECIPES = {
         teacher_temperature=(0.04, 0.04),
         teacher_momentum=(0.9, 0.97),
         projection_size=0,
-        contrastive_weight=2.0,
-        contrastive_temperature=0.12,
-        patch_weight=3.0,
+        contrastive_temperature=0.15,
+        patch_weight=2.0,
         centre_momentum=0.5,
         decoder_width=64,
         checkpoint_every=50,
         validate_every=200,
     ),
 }
+# Finding a tile's partner needs little detail, and telling tumour from its mimics needs the nuclei and little else.
+RECIPES["quick-classify"] = replace(
+    RECIPES["quick"],
+    frozen_share=0.25,
+    image_size=140,
+    layout_side=0,
+    global_area=(0.95, 1.0),
+    jitter=0.6,
+    steps=(5, 5, 900, 10),
+    peak_lr=(2e-6, 2e-6, 1e-4, 5e-6),
+    batch_size=4,
+    slide_group=0,
+    dino_weight=(1.0, 1.0, 0.01, 0.01),
+    domain_weight=0.01,
+    contrastive_weight=0.1,
+    patch_weight=0.0,
+    keep_weight=2.0,
+    transfer_weight=12.0,
+    checkpoint_every=100,
+    validate_every=450,
+)
