@@ -10,16 +10,17 @@ import slidefree
 from benchmarks.common import parser
 from slidefree.reports.classification import with_interval
 
+START = "facebook/dinov2-small"
 CLASS_STEP = 8  # Slide pixels per pixel of the class map.
 
 
 def class_shares(cohort: Path, name: str, coords: np.ndarray, extent: int) -> np.ndarray:
-    """(N, 4): how much of each tile's tissue is stroma, benign, tumour and inflammation."""
+    """(N, 4): how much of each tile is stroma, benign, tumour and inflammation. The rest is glass."""
     classes, side = slidefree.open_image(cohort / f"truth/classes/{name}.ome.tif").plane(), extent // CLASS_STEP
     counts = [
         np.bincount(classes[y : y + side, x : x + side].ravel(), minlength=5)[1:] for x, y in coords // CLASS_STEP
     ]
-    return np.divide(counts, np.sum(counts, 1, keepdims=True).clip(1))
+    return np.divide(counts, side**2)
 
 
 def cluster_agreement(cohort: Path, features: Path, out: Path, prototypes: int) -> str:
@@ -47,13 +48,16 @@ def main() -> None:
     work, changes = options.work, dict(change.split("=") for change in options.set)
     cohort = slidefree.simulate(out=work / "cohort", preset="benchmark", parts="pairs,slides")
     tiles = slidefree.dataset_pairs(cohort / "pairs.csv", out=work / "tiles")
-    given = {"data": tiles, "labels": cohort / "labels.csv", "out": work / "ablation", "recipe": "quick"}
+    given = {"data": tiles, "labels": cohort / "labels.csv", "out": work / "ablation", "recipe": "quick-classify"}
     for row in slidefree.ablate_simpler(cohort / "slides/sim", **given, **changes):
         scores = with_interval(row, "accuracy"), with_interval(row, "auc"), with_interval(row["difference"], "auc", "+")
         print("|", " | ".join((row["encoder"], *scores)), "|", flush=True)
-    for row, name in ((1, "start"), (6, "trained")):
-        for prototypes in (4, 8):
-            print(name, cluster_agreement(cohort, work / f"ablation/features/{row}", work / "clusters", prototypes))
+    for row, name, model in ((1, "start", START), (6, "trained", work / "ablation/runs/curriculum")):
+        inner = work / f"inner/{name}"
+        slidefree.embed(cohort / "slides/sim", model=model, out=inner, modality="fluorescence", min_tissue=0.75)
+        for tiles, features in (("all", work / f"ablation/features/{row}"), ("inner", inner)):
+            for prototypes in (4, 8):
+                print(name, tiles, cluster_agreement(cohort, features, work / "clusters", prototypes), flush=True)
 
 
 if __name__ == "__main__":

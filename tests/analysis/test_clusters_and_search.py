@@ -7,14 +7,19 @@ import pytest
 import scipy.spatial
 import scipy.stats
 import tifffile
+import torch
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 from sklearn.neighbors import NearestNeighbors
 
 import slidefree
+from slidefree import AttentionMilConfig
+from slidefree.analysis.cohort import load_cohort
+from slidefree.analysis.folds import Fold
+from slidefree.analysis.mil import Case, MilSettings, train_members
 from slidefree.analysis.prototypes import map_em, matched, medoids
 from slidefree.inference.features import read_features
-from tests.support import read_csv, save_bag
+from tests.support import he_scene, read_csv, save_bag, tiny_encoder
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -64,6 +69,27 @@ def test_prototypes_are_matched_across_a_modality_gap():
     np.testing.assert_allclose(ordered, centres + gap)
     assert scores["agreement"] == 1 and scores["agreement_by_chance"] == pytest.approx(1 / 6)
     assert matched([centres, centres[:, ::-1]], [he, unrelated])[1]["agreement"] < 0.9
+
+
+def test_a_tiles_layout_decides_neither_its_cluster_nor_its_class(tmp_path):
+    tiny_encoder(layout_side=2, layout_size=8).save_pretrained(tmp_path / "model")
+    tifffile.imwrite(tmp_path / "a.tif", he_scene((256, 256)))
+    slidefree.embed(tmp_path / "a.tif", model=tmp_path / "model", out=tmp_path / "features", mpp=0.5, tile_size=32)
+    with h5py.File(tmp_path / "features/a.h5", "r+") as file:
+        side, tissue = np.random.default_rng(0).integers(2, size=(2, len(file["coords"]), 1))
+        file["features"][:] = np.hstack([99 * side.repeat(8, 1), tissue.repeat(24, 1)])
+
+    (bag,) = load_cohort(tmp_path / "features").bags
+    everyone, features = frozenset("a"), torch.from_numpy(bag.read())[None]
+
+    slidefree.cluster(tmp_path / "features", out=tmp_path / "out", prototypes=2)
+    classifier = train_members(
+        AttentionMilConfig(feature_size=32), [Case(bag, 0, "a")], [Fold(everyone, frozenset(), everyone)], MilSettings()
+    )
+
+    with h5py.File(tmp_path / "out/clusters.h5") as file:
+        assert adjusted_rand_score(tissue[:, 0], file["he/slides/a/clusters"][:]) == 1
+    torch.testing.assert_close(classifier(features * (torch.arange(32) >= 8)).evidence, classifier(features).evidence)
 
 
 def test_planted_tissue_classes_are_recovered_in_every_output(tmp_path):

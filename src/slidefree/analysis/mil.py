@@ -21,6 +21,7 @@ from slidefree.training.schedules import cosine
 
 BLOCK = 2048  # Tiles in one pass, where a whole bag is scored.
 WEIGHT_DECAY = 1e-5
+IGNORED = 1e12  # A scale that leaves nothing of a feature.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class _Learner:
         self.network.mean.copy_(torch.from_numpy(mean))
         # A feature that hardly varies in training must not explode on a new slide.
         self.network.scale.copy_(torch.from_numpy(deviation.clip(0.1 * deviation.mean() or 1)))
+        self.network.scale[: own[0].bag.file.layout_size] = IGNORED  # Where things lie in a tile is no diagnosis.
         counts = np.bincount([case.label for case in own], minlength=config.num_labels)
         self.class_weights = len(own) / config.num_labels / counts.clip(1)
         self.optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)

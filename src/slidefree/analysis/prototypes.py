@@ -1,6 +1,6 @@
 """Tissue clusters after PANTHER (Song et al., 2024): a cohort's prototypes, and a mixture fitted to each slide."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,11 +23,16 @@ class Sample:
     origins: list[tuple[Bag, int]]  # Each one's slide, and its row there.
 
 
+def tissue_features(bags: Sequence[Bag]) -> Iterator[np.ndarray]:
+    """Each one's features, less those of the layout, which would sort tiles by the side that a gland is on."""
+    return (features[:, bag.file.layout_size :] for bag, features in zip(bags, streamed(bags), strict=True))
+
+
 def sample_cohort(bags: Sequence[Bag], seed: int) -> Sample:
     """An equal quota of tiles from every slide, or all of a slide that has fewer."""
     rng, quota = np.random.default_rng(seed), max(1, SAMPLE_BYTES // (4 * bags[0].file.kind.width * len(bags)))
     rows = [np.sort(rng.permutation(len(bag))[:quota]) for bag in bags]
-    features = np.concatenate([features[own] for features, own in zip(streamed(bags), rows, strict=True)])
+    features = np.concatenate([features[own] for features, own in zip(tissue_features(bags), rows, strict=True)])
     return Sample(features, [(bag, row) for bag, own in zip(bags, rows, strict=True) for row in own.tolist()])
 
 

@@ -113,6 +113,11 @@ class FeatureFile:
     def modality(self) -> str:
         return str(self.results.get("modality", "he"))
 
+    @property
+    def layout_size(self) -> int:
+        """So many of the first features tell where things lie in a tile, and not what tissue it is."""
+        return int(self.results.get("layout_size", 0))
+
     def read(self) -> np.ndarray:
         """(N, D) float32."""
         with reading(self.path), h5py.File(self.path) as file:

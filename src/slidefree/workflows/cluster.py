@@ -11,8 +11,16 @@ import h5py
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
 
-from slidefree.analysis.cohort import Bag, Paths, as_paths, check_names, load_cohort, streamed
-from slidefree.analysis.prototypes import Sample, fit_prototypes, map_em, matched, medoids, sample_cohort
+from slidefree.analysis.cohort import Bag, Paths, as_paths, check_names, load_cohort
+from slidefree.analysis.prototypes import (
+    Sample,
+    fit_prototypes,
+    map_em,
+    matched,
+    medoids,
+    sample_cohort,
+    tissue_features,
+)
 from slidefree.errors import check_positive, check_seed
 from slidefree.intensity import MODALITIES
 from slidefree.outputs import check_command, check_not_input, staged_folder, write_json
@@ -103,7 +111,7 @@ def _fit_slides(path: Path, groups: list[_Group], steps: int) -> dict[Bag, np.nd
     with path.open("w+b") as handle, h5py.File(handle, "w") as file:
         for group in groups:
             file[f"{group.modality}/prototypes"] = group.prototypes
-            for bag, features in zip(group.bags, streamed(group.bags), strict=True):
+            for bag, features in zip(group.bags, tissue_features(group.bags), strict=True):
                 mixture = map_em(features, group.prototypes, steps=steps)
                 assignments[bag] = mixture.assignments
                 slide = file.create_group(f"{group.modality}/slides/{bag.file.name}")

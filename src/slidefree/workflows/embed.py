@@ -172,6 +172,7 @@ class _Job:
             "window": None if window is None else window.tolist(),
             "origin": list(image.origin),
             "encoder_sha256": self.encoder.identity,
+            "layout_size": getattr(self.encoder.config, "layout_size", 0),
         }
         if self.team.writes:
             note(f"{name}: modality {tissue.modality}, {f'{len(coords)} tiles' if len(coords) else 'no tissue'}.")
