@@ -35,7 +35,7 @@ def train_encoder(work: Path) -> Path:
     cohort = slidefree.simulate(out=work / "pairs", preset="benchmark", parts="pairs")
     tiles = slidefree.dataset_pairs(cohort / "pairs.csv", out=work / "tiles")
     return slidefree.train_simpler(
-        data=tiles, out=work / "simpler", recipe="quick", init=start, image_size=48, **FROM_NOTHING
+        data=tiles, out=work / "simpler", recipe="quick", init=start, image_size=48, layout_side=0, **FROM_NOTHING
     )
 
 

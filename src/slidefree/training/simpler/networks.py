@@ -5,6 +5,7 @@ import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 import transformers
@@ -145,7 +146,7 @@ class Networks(nn.Module):
 
     def encoder(self) -> SimplerModel:
         """The teacher as a plain encoder, on its device."""
-        backbone = merged(self.teacher["dinov2"])
+        backbone = cast(transformers.Dinov2Model, merged(self.teacher["dinov2"]))
         if isinstance(layout := getattr(self.teacher, "layout", None), Layout):
             backbone.encoder.layer.extend(layout.as_blocks(backbone.encoder.layer[-1]))
         fields = {k: v for k, v in self.student.config.to_dict().items() if not k.endswith(BY_DEPTH)}
