@@ -45,7 +45,7 @@ class SimplerRecipe(LoopSettings, Augmentation):
     focus_weight: float = 1.0  # Ours, with `layout_side`: each region's attention stays on it.
     slide_weight: float = 3.0  # Ours, with `slide_group`: against what tells slides and modalities apart.
     keep_weight: float = 12.0  # Ours, with `kept_share`.
-    transfer_weight: float = 3.0  # Ours, with `kept_share`: slide-free tiles learn what the start sees in H&E.
+    transfer_weight: float = 1.0  # Ours, with `kept_share`: slide-free tiles learn what the start sees in H&E.
 
     num_prototypes: int = 65_536
     head_size: int = 2048
@@ -145,6 +145,7 @@ RECIPES = {
         projection_size=0,
         contrastive_temperature=0.15,
         patch_weight=2.0,
+        transfer_weight=3.0,
         centre_momentum=0.5,
         decoder_width=64,
         checkpoint_every=50,
