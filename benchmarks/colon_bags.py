@@ -48,7 +48,15 @@ def main() -> None:
         own, count = owners == bag // BAGS_EACH, bag % 2 * rng.integers(round(0.05 * TILES), round(0.1 * TILES) + 1)
         picks = [rng.choice(np.flatnonzero(own & (tumour == t)), n) for t, n in ((True, count), (False, TILES - count))]
         chosen = rng.permutation(np.concatenate(picks))
-        write_features(work / f"features/{bag}.h5", coords, [features[chosen]], attributes={}, encoder="", record={})
+        write_features(
+            work / f"features/{bag}.h5",
+            coords,
+            [features[chosen]],
+            tissue=np.ones(len(coords)),
+            attributes={},
+            encoder="",
+            record={},
+        )
         sheet.append(f"{bag},{('benign', 'tumour')[bag % 2]},{bag // BAGS_EACH}")
         truth[bag] = tumour[chosen]
     (work / "labels.csv").write_text("\n".join(sheet))

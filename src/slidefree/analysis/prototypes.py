@@ -1,7 +1,7 @@
 """Tissue clusters after PANTHER (Song et al., 2024): a cohort's prototypes, and a mixture fitted to each slide."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -11,35 +11,54 @@ from sklearn.metrics import pairwise_distances, pairwise_distances_argmin
 from sklearn.preprocessing import normalize
 
 from slidefree.analysis.cohort import Bag, streamed
+from slidefree.analysis.edges import at_edge, fit_glass, without_glass
 from slidefree.errors import InputError
+from slidefree.inference.features import FeatureFile
 
 SAMPLE_BYTES = 1 << 28  # Of the tiles that the prototypes are fitted on.
 MAX_MEMBERS, VARIANCE_FLOOR = 2000, 1e-6
 
 
 @dataclass(frozen=True)
+class TissueFeatures:
+    """What some slides' tiles say of their tissue.
+
+    That leaves out the layout, which would sort tiles by the side that a gland is on, and perhaps the glass.
+    """
+
+    bags: Sequence[Bag]
+    glass: np.ndarray | None = None
+
+    def filled(self) -> "TissueFeatures":
+        return replace(self, glass=fit_glass(self)) if any(at_edge(bag.file).any() for bag in self.bags) else self
+
+    def __iter__(self) -> Iterator[tuple[FeatureFile, np.ndarray]]:
+        for bag, features in zip(self.bags, streamed(self.bags), strict=True):
+            own = features[:, bag.file.layout_size :]
+            yield bag.file, own if self.glass is None else without_glass(bag.file, own, self.glass)
+
+
+@dataclass(frozen=True)
 class Sample:
     features: np.ndarray  # (N, D)
-    origins: list[tuple[Bag, int]]  # Each one's slide, and its row there.
+    origins: list[tuple[FeatureFile, int]]  # Each one's slide, and its row there.
 
 
-def tissue_features(bags: Sequence[Bag]) -> Iterator[np.ndarray]:
-    """Each one's features, less those of the layout, which would sort tiles by the side that a gland is on."""
-    return (features[:, bag.file.layout_size :] for bag, features in zip(bags, streamed(bags), strict=True))
-
-
-def sample_cohort(bags: Sequence[Bag], seed: int) -> Sample:
+def sample_cohort(slides: TissueFeatures, seed: int) -> Sample:
     """An equal quota of tiles from every slide, or all of a slide that has fewer."""
-    rng, quota = np.random.default_rng(seed), max(1, SAMPLE_BYTES // (4 * bags[0].file.kind.width * len(bags)))
-    rows = [np.sort(rng.permutation(len(bag))[:quota]) for bag in bags]
-    features = np.concatenate([features[own] for features, own in zip(tissue_features(bags), rows, strict=True)])
-    return Sample(features, [(bag, row) for bag, own in zip(bags, rows, strict=True) for row in own.tolist()])
+    bags, rng, parts, origins = slides.bags, np.random.default_rng(seed), [], []
+    quota = max(1, SAMPLE_BYTES // (4 * bags[0].file.kind.width * len(bags)))
+    for file, features in slides:
+        rows = np.sort(rng.permutation(len(features))[:quota])
+        parts.append(features[rows])
+        origins += [(file, row) for row in rows.tolist()]
+    return Sample(np.concatenate(parts), origins)
 
 
 def fit_prototypes(sample: Sample, count: int, seed: int) -> np.ndarray:
     """(C, D) k-means centres, the commonest first."""
     if (distinct := len(np.unique(sample.features.sum(1, np.float64)))) < count:
-        folder = sample.origins[0][0].file.path.parent
+        folder = sample.origins[0][0].path.parent
         raise InputError(f"{folder}: has {distinct} different tiles, too few for {count} clusters. Lower --prototypes.")
     fitted = KMeans(count, n_init=5, max_iter=50, random_state=seed).fit(sample.features)
     return np.asarray(fitted.cluster_centers_[np.argsort(-np.bincount(fitted.labels_, minlength=count), kind="stable")])

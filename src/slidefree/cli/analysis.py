@@ -115,6 +115,7 @@ def cluster(
     prototypes: Annotated[int, Option(help="How many clusters.")] = 8,
     slides: Slides = None,
     em_steps: Annotated[int, Option(help="Steps that fit the mixture to each slide.")] = 1,
+    fill_edges: Annotated[bool, Option(help="Judge edge tiles by the nearby tissue, not by their glass.")] = True,
     seed: Seed = 0,
 ) -> None:
     """Sort tiles into kinds of tissue, with colours matched across the modalities.

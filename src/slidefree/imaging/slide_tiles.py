@@ -7,7 +7,8 @@ import numpy as np
 
 from slidefree.imaging.image import Image
 from slidefree.imaging.resample import resize_array, to_dtype
-from slidefree.imaging.tissue import Tissue
+from slidefree.imaging.tiling import coverage_at
+from slidefree.imaging.tissue import Tissue, filled
 from slidefree.intensity import SLIDE_PERCENTILES, slide_window
 from slidefree.parallel import map_ahead
 from slidefree.sampling import spread
@@ -34,6 +35,12 @@ class SlideTiles:
         """One (size, size, C) tile in the slide's dtype: its very pixels, unless the pixel size differs."""
         tile = self.read(x, y)
         return tile if len(tile) == self.size else to_dtype(resize_array(tile, self.size, self.size), tile.dtype)
+
+    def tissue_shares(self) -> np.ndarray:
+        """(N,) how much of each tile is not glass. A hole smaller than a tile, such as a lumen, counts as tissue."""
+        mask = self.tissue.mask
+        solid = filled(mask, (self.extent * len(mask) / self.image.height) ** 2)
+        return coverage_at(solid, (self.image.height, self.image.width), self.coords, self.extent).clip(0, 1)
 
     def window(self, percentiles: Sequence[float] = SLIDE_PERCENTILES) -> np.ndarray:
         """The slide's (2, C) intensity window, from tissue tiles spread over it."""

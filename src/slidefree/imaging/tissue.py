@@ -81,6 +81,13 @@ def detect_tissue(image: Image, modality: str | None = None) -> Tissue:
     return Tissue(_tidied(mask & valid, mpp * factor) & valid, overview, modality, background)
 
 
+def filled(mask: np.ndarray, area: float) -> np.ndarray:
+    """The mask with its holes of under `area` pixels closed. What reaches the image's border is no hole."""
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(np.pad(~mask, 1, constant_values=True).astype(np.uint8))
+    inner = labels[1:-1, 1:-1]
+    return np.asarray(mask | ((stats[:, cv2.CC_STAT_AREA] < area)[inner] & (inner != labels[0, 0])))
+
+
 def _roughness(grey: np.ndarray) -> np.ndarray:
     return cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
 

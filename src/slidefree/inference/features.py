@@ -44,6 +44,7 @@ def write_features(
     coords: np.ndarray,
     batches: Iterable[np.ndarray],
     *,
+    tissue: np.ndarray,
     attributes: dict[str, Any],
     encoder: str,
     record: Record,
@@ -54,6 +55,7 @@ def write_features(
     with staged_file(path) as staged, staged.open("w+b") as handle, h5py.File(handle, "w") as file:
         file.attrs["slidefree"] = json.dumps(record)
         file.create_dataset("coords", data=coords).attrs.update(attributes | names)
+        file["tissue"] = tissue
         done = 0
         for batch in batches:
             features = file.require_dataset("features", (len(coords), batch.shape[1]), np.float32)
@@ -90,12 +92,13 @@ class FeatureKind:
         return (replace(self, encoder=other.encoder) if self.encoder_sha256 else self) == other
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FeatureFile:
     """A file of ours or of TRIDENT's, whose features stay on disk until they are read."""
 
     path: Path
     coords: np.ndarray
+    tissue: np.ndarray  # (N,) the share of each tile that is not glass. It is 1 where the file does not say.
     extent: int
     shape: tuple[int, int]  # Of the slide.
     kind: FeatureKind
@@ -129,6 +132,7 @@ def open_features(path: Path) -> FeatureFile:
         if "coords" not in file or "features" not in file or file["features"].shape[:-1] != file["coords"].shape[:1]:
             raise InputError(f"{path}: lacks a row of `features` for each of its `coords`. Give tile features.")
         coords, layout = file["coords"][:].astype(np.int64), dict(file["coords"].attrs)
+        tissue = file["tissue"][:] if "tissue" in file and file["tissue"].shape == coords.shape[:1] else None
         numbers = {name: float(value) for name, value in layout.items() if isinstance(value, np.number)}
         record, magnification = parse_record(file.attrs.get("slidefree")), numbers.get("target_magnification")
         kind = FeatureKind(
@@ -143,7 +147,9 @@ def open_features(path: Path) -> FeatureFile:
     extent = int(numbers.get("patch_size_level0", np.bincount(steps).argmax() if len(steps) else 256))
     right, bottom = (coords.max(0, initial=0) + extent).tolist()
     shape = int(numbers.get("level0_height", bottom)), int(numbers.get("level0_width", right))
-    return FeatureFile(path, coords, extent, shape, kind, record)
+    return FeatureFile(
+        path, coords, np.ones(len(coords), np.float32) if tissue is None else tissue, extent, shape, kind, record
+    )
 
 
 def read_features(path: Path) -> SlideFeatures:

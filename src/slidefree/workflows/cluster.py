@@ -11,17 +11,18 @@ import h5py
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
 
-from slidefree.analysis.cohort import Bag, Paths, as_paths, check_names, load_cohort
+from slidefree.analysis.cohort import Paths, as_paths, check_names, load_cohort
 from slidefree.analysis.prototypes import (
     Sample,
+    TissueFeatures,
     fit_prototypes,
     map_em,
     matched,
     medoids,
     sample_cohort,
-    tissue_features,
 )
 from slidefree.errors import check_positive, check_seed
+from slidefree.inference.features import FeatureFile
 from slidefree.intensity import MODALITIES
 from slidefree.outputs import check_command, check_not_input, staged_folder, write_json
 from slidefree.progress import progress
@@ -35,6 +36,7 @@ from slidefree.workflows.heatmaps import PICTURED_SLIDES, UNFOLDED_SLIDES
 from slidefree.workflows.slide_views import SlideView, slides_by_name
 
 EXAMPLES = 6
+WHOLE = 0.9  # Examples have so much tissue, if their cluster has enough such tiles.
 
 
 @dataclass
@@ -42,7 +44,7 @@ class _Group:
     """The slides of one modality."""
 
     modality: str
-    bags: list[Bag]
+    slides: TissueFeatures
     sample: Sample
     prototypes: np.ndarray
 
@@ -54,6 +56,7 @@ def cluster(
     prototypes: int = 8,
     slides: Paths | None = None,
     em_steps: int = 1,
+    fill_edges: bool = True,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Sort a cohort's tiles into kinds of tissue, for each modality, and map them.
@@ -63,6 +66,7 @@ def cluster(
         prototypes: How many clusters.
         slides: The slides' folders, for the pictures, if they have moved since `embed`.
         em_steps: Of each slide's own mixture. With one, as in PANTHER, a tile joins its nearest prototype.
+        fill_edges: Judge a tile at the tissue's edge by the tissue in and around it, and not by its glass.
 
     Returns:
         What `metrics.json` holds: each modality's `shares` of tiles and, with two, their `agreement`.
@@ -76,26 +80,29 @@ def cluster(
     for modality in MODALITIES:
         if bags := [bag for bag in cohort.bags if bag.file.modality == modality]:
             check_names([bag.file.path for bag in bags])
-            sample = sample_cohort(bags, seed)
-            groups.append(_Group(modality, bags, sample, fit_prototypes(sample, prototypes, seed)))
+            tissue = TissueFeatures(bags).filled() if fill_edges else TissueFeatures(bags)
+            sample = sample_cohort(tissue, seed)
+            groups.append(_Group(modality, tissue, sample, fit_prototypes(sample, prototypes, seed)))
     metrics: dict[str, Any] = {"prototypes": prototypes, "features": str(cohort.kind)}
     if len(groups) == 2:
         groups[1].prototypes, scores = matched([g.prototypes for g in groups], [g.sample.features for g in groups])
         metrics |= scores
 
     read = [bag.file.path for bag in cohort.bags]
-    record = make_record("cluster", inputs=read, prototypes=prototypes, em_steps=em_steps, seed=seed)
+    record = make_record(
+        "cluster", inputs=read, prototypes=prototypes, em_steps=em_steps, fill_edges=fill_edges, seed=seed
+    )
     with staged_folder(folder, record) as staged:
         assignments = _fit_slides(staged / "clusters.h5", groups, em_steps)
-        counts = {bag: np.bincount(own, minlength=prototypes) for bag, own in assignments.items()}
-        totals = {group.modality: sum(counts[bag] for bag in group.bags) for group in groups}
+        counts = {file: np.bincount(own, minlength=prototypes) for file, own in assignments.items()}
+        totals = {group.modality: sum(counts[bag.file] for bag in group.slides.bags) for group in groups}
         metrics["shares"] = {modality: (total / np.sum(total)).tolist() for modality, total in totals.items()}
         write_json(staged / "metrics.json", metrics)
         write_table(staged / "slides.csv", cohort.accounts())
         rows = [
-            {"slide": bag.file.name, "modality": bag.file.modality}
+            {"slide": file.name, "modality": file.modality}
             | {f"cluster_{c}": share for c, share in enumerate((own / own.sum()).tolist(), 1)}
-            for bag, own in counts.items()
+            for file, own in counts.items()
         ]
         write_table(staged / "proportions.csv", rows)
         sections = [_summary(staged, metrics), _examples(staged, groups, images, seed)]
@@ -106,16 +113,16 @@ def cluster(
     return metrics
 
 
-def _fit_slides(path: Path, groups: list[_Group], steps: int) -> dict[Bag, np.ndarray]:
+def _fit_slides(path: Path, groups: list[_Group], steps: int) -> dict[FeatureFile, np.ndarray]:
     assignments = {}
-    with path.open("w+b") as handle, h5py.File(handle, "w") as file:
+    with path.open("w+b") as handle, h5py.File(handle, "w") as stored:
         for group in groups:
-            file[f"{group.modality}/prototypes"] = group.prototypes
-            for bag, features in zip(group.bags, tissue_features(group.bags), strict=True):
+            stored[f"{group.modality}/prototypes"] = group.prototypes
+            for file, features in group.slides:
                 mixture = map_em(features, group.prototypes, steps=steps)
-                assignments[bag] = mixture.assignments
-                slide = file.create_group(f"{group.modality}/slides/{bag.file.name}")
-                slide.update(embedding=mixture.embedding, coords=bag.file.coords, clusters=mixture.assignments + 1)
+                assignments[file] = mixture.assignments
+                slide = stored.create_group(f"{group.modality}/slides/{file.name}")
+                slide.update(embedding=mixture.embedding, coords=file.coords, clusters=mixture.assignments + 1)
     return assignments
 
 
@@ -135,16 +142,18 @@ def _summary(folder: Path, metrics: dict[str, Any]) -> Section:
 
 
 def _examples(folder: Path, groups: list[_Group], images: dict[str, list[Path]], seed: int) -> Section:
-    views: dict[Bag, SlideView] = {}
+    views: dict[FeatureFile, SlideView] = {}
     nearest = [pairwise_distances_argmin(group.sample.features, group.prototypes) for group in groups]
     pictures = {}
     for c, colour in enumerate(charts.palette(len(groups[0].prototypes))):
         lines = {}
         for group, own in zip(groups, nearest, strict=True):
             members, tiles = np.flatnonzero(own == c), np.full((EXAMPLES, 128, 128, 3), 255, np.uint8)
+            whole = [i for i in members for file, row in [group.sample.origins[i]] if file.tissue[row] >= WHOLE]
+            members = np.array(whole) if len(whole) >= EXAMPLES else members
             for place, i in enumerate(members[medoids(group.sample.features[members], EXAMPLES, seed)]):
-                bag, row = group.sample.origins[i]
-                tiles[place] = views.setdefault(bag, SlideView(bag.file, images)).tile(row, 128)
+                file, row = group.sample.origins[i]
+                tiles[place] = views.setdefault(file, SlideView(file, images)).tile(row, 128)
             lines[group.modality] = tiles
         sheet = tile_sheet(lines, [""] * EXAMPLES)
         sheet[-22:-6] = colour
@@ -153,11 +162,11 @@ def _examples(folder: Path, groups: list[_Group], images: dict[str, list[Path]],
 
 
 def _maps(
-    folder: Path, assignments: dict[Bag, np.ndarray], colours: np.ndarray, images: dict[str, list[Path]]
+    folder: Path, assignments: dict[FeatureFile, np.ndarray], colours: np.ndarray, images: dict[str, list[Path]]
 ) -> Iterator[Section]:
     with progress("Maps", len(assignments), "slide") as advance:
-        for place, bag in enumerate(sorted(assignments, key=lambda bag: bag.file.name)):
-            file, view, own = bag.file, SlideView(bag.file, images), assignments[bag]
+        for place, file in enumerate(sorted(assignments, key=lambda file: file.name)):
+            view, own = SlideView(file, images), assignments[file]
             stem = folder / "maps" / file.modality / file.name
             painted = save_figure(Path(f"{stem}.png"), view.painted(colours[own]))
             corners, names = file.coords - view.origin, [f"Cluster {c + 1}" for c in own.tolist()]

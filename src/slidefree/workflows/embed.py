@@ -155,8 +155,10 @@ class _Job:
         layout = features.coords_attributes(
             shape=shape, tile_size=self.tile_size, tile_mpp=self.tile_mpp, extent=extent
         )
-        encoder = self.encoder.short_name
-        features.write_features(path, tiles.coords, batches, attributes=layout, encoder=encoder, record=record)
+        encoder, shares = self.encoder.short_name, tiles.tissue_shares()
+        features.write_features(
+            path, tiles.coords, batches, tissue=shares, attributes=layout, encoder=encoder, record=record
+        )
 
     def _start(self, name: str, image: Image, request: Record) -> tuple[SlideTiles, Record, Iterator[np.ndarray]]:
         extent = tile_extent(image, self.tile_size, self.tile_mpp)
