@@ -66,6 +66,8 @@ def test_a_run_saves_its_teacher_and_further_training_adds_no_more_blocks(tmp_pa
         assert (model.config.layout_side, model.config.num_hidden_layers) == (4, 2 + 16 // 2)  # Two heads a block.
         assert model.encoder.layer[-1].layer_scale1.lambda1.all()
         torch.testing.assert_close(model(x).pooler_output, wanted, atol=1e-4, rtol=0)
+    with pytest.raises(slidefree.InputError, match="Lower --kept-share"):
+        slidefree.train_simpler(out=tmp_path / "c", **settings | {"init": first, "kept_share": 0.8})
     exact, rounded = (
         slidefree.embed(he_scene((128, 128)), model=first, mpp=1, precision=each).features for each in ("fp32", "int8")
     )

@@ -36,6 +36,8 @@ def region_targets(side: int, patches: int) -> Tensor:
 class Layout(nn.Module):
     """One attention head for each region of a grid. Each writes a short code of its region to features of its own."""
 
+    writing: Tensor  # (D, regions, code): a region counts by how it differs from the tile's mean, the slide's look.
+
     def __init__(self, config: SimplerConfig) -> None:
         super().__init__()
         self.regions, self.eps = config.layout_side**2, config.layer_norm_eps
@@ -44,12 +46,9 @@ class Layout(nn.Module):
         nn.init.zeros_(self.what.weight)
         self.heads = config.num_attention_heads
         self.blocks = [slice(first, first + self.heads) for first in range(0, self.regions, self.heads)]
-
-    def _writing(self, block: slice) -> Tensor:
-        """(D, heads x code): a region counts by how it differs from the tile's mean, which holds the slide's look."""
-        code, size = self.what.weight.shape
-        contrast = (torch.eye(self.regions) - 1 / self.regions)[:, block].contiguous()
-        return F.pad(GAIN * torch.kron(contrast, torch.eye(code)), (0, 0, 0, size - self.regions * code))
+        contrast = torch.kron(torch.eye(self.regions) - 1 / self.regions, torch.eye(self.what.out_features))
+        writing = F.pad(GAIN * contrast, (0, 0, 0, config.hidden_size - len(contrast)))
+        self.register_buffer("writing", writing.unflatten(1, (self.regions, -1)), persistent=False)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """(N, 1 + T, D) tokens with the codes added to the class token, and the (N, regions, 1 + T) log attention."""
@@ -59,7 +58,7 @@ class Layout(nn.Module):
                 normed = F.layer_norm(x + added, x.shape[-1:], eps=self.eps)
                 looks.append((self.where.weight[block] @ normed.mT).log_softmax(-1))
                 codes = self.what(looks[-1].exp() @ normed).flatten(1)
-                added = added + F.linear(codes, self._writing(block).to(x.device))[:, None]
+                added = added + F.linear(codes, self.writing[:, block].flatten(1))[:, None]
         return torch.cat([x[:, :1] + added, x[:, 1:]], 1), torch.cat(looks, 1)
 
     @torch.no_grad()
@@ -81,5 +80,5 @@ class Layout(nn.Module):
             query.view(heads, -1, size)[used, 0] = (size // heads) ** 0.5 / size
             key.view(heads, -1, size)[used, 0] = where
             value.view(heads, -1, size)[used, :code] = what
-            output.view(size, heads, -1)[:, used, :code] = self._writing(block).view(size, -1, code)
+            output.view(size, heads, -1)[:, used, :code] = self.writing[:, block]
         return layers
