@@ -1,5 +1,6 @@
 """SIMPLER on the simulator's benchmark cohort: the ablation table, and how well clusters find the tissue classes."""
 
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -10,7 +11,6 @@ import slidefree
 from benchmarks.common import parser
 from slidefree.reports.classification import with_interval
 
-START = "facebook/dinov2-small"
 CLASS_STEP = 8  # Slide pixels per pixel of the class map.
 
 
@@ -23,8 +23,8 @@ def class_shares(cohort: Path, name: str, coords: np.ndarray, extent: int) -> np
     return np.divide(counts, side**2)
 
 
-def cluster_agreement(cohort: Path, features: Path, out: Path, prototypes: int) -> str:
-    slidefree.cluster(features, out=out, prototypes=prototypes)
+def cluster_agreement(cohort: Path, features: Path, out: Path, prototypes: int, fill_edges: bool) -> str:
+    slidefree.cluster(features, out=out, prototypes=prototypes, fill_edges=fill_edges)
     with h5py.File(out / "clusters.h5") as file:
         slides = file["fluorescence/slides"]
         with h5py.File(next(features.glob("*.h5"))) as first:
@@ -40,6 +40,13 @@ def cluster_agreement(cohort: Path, features: Path, out: Path, prototypes: int) 
     )
 
 
+def report_clusters(work: Path) -> None:
+    for (name, row), fill_edges, prototypes in product((("start", 1), ("trained", 6)), (True, False), (3, 4, 8)):
+        features = work / f"ablation/features/{row}"
+        result = cluster_agreement(work / "cohort", features, work / "clusters", prototypes, fill_edges)
+        print(f"{name}, {fill_edges=}, {result}", flush=True)
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("work", type=Path, help="folder for the cohort and the runs; a rerun resumes")
@@ -52,12 +59,7 @@ def main() -> None:
     for row in slidefree.ablate_simpler(cohort / "slides/sim", **given, **changes):
         scores = with_interval(row, "accuracy"), with_interval(row, "auc"), with_interval(row["difference"], "auc", "+")
         print("|", " | ".join((row["encoder"], *scores)), "|", flush=True)
-    for row, name, model in ((1, "start", START), (6, "trained", work / "ablation/runs/curriculum")):
-        inner = work / f"inner/{name}"
-        slidefree.embed(cohort / "slides/sim", model=model, out=inner, modality="fluorescence", min_tissue=0.75)
-        for tiles, features in (("all", work / f"ablation/features/{row}"), ("inner", inner)):
-            for prototypes in (4, 8):
-                print(name, tiles, cluster_agreement(cohort, features, work / "clusters", prototypes), flush=True)
+    report_clusters(work)
 
 
 if __name__ == "__main__":

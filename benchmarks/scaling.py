@@ -37,6 +37,7 @@ def cohort(work: Path, times: int) -> dict[str, Job]:
             which = rng.integers(7 + slide % 2, size=500 * times)
             file["features"] = (kinds[which] + rng.normal(size=(len(which), 384))).astype(np.float32)
             file["coords"] = 256 * np.column_stack(np.divmod(np.arange(len(which)), 50))
+            file["tissue"] = np.minimum(1, rng.uniform(0.2, 3, len(which)))  # Three tiles in ten are at an edge.
     (work / "labels.csv").write_text("slide,label\n" + "".join(f"{slide},{slide % 2}\n" for slide in range(10)))
     return {
         "mil": lambda: slidefree.mil_train(features, labels=work / "labels.csv", out=work / "mil", folds=2, epochs=5),
