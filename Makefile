@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Installing compiles nothing, to save a minute. So what is imported must be kept, or each process compiles it anew.
 unexport PYTHONDONTWRITEBYTECODE

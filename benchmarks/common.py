@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,6 +31,12 @@ def baseline(shared: Path, name: str) -> ModuleType:
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(shared / "baselines"))
     return importlib.import_module(name)
+
+
+def monai_metrics() -> ModuleType:
+    """MONAI 1.6 imports a network, of no use to its metrics, whose decorator torch no longer has."""
+    with mock.patch.object(torch.jit, "interface", lambda decorated: decorated, create=True):
+        return importlib.import_module("monai.metrics")
 
 
 def timed(function: Callable[[], Any]) -> tuple[float, Any]:

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import tifffile
 import torch
-from monai import metrics
 
 import slidefree
-from benchmarks.common import parser, report, run_cli, timed
+from benchmarks.common import monai_metrics, parser, report, run_cli, timed
 from slidefree.imaging.resample import resize_labels
 from slidefree.metrics.nuclei import dice, hausdorff_95
 
+metrics = monai_metrics()
 SHAPE, SPACING = (40, 511, 800), (1.0, 0.5, 0.5)
 
 

@@ -3,11 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from tqdm import tqdm
-
-Item = TypeVar("Item")
 
 
 def note(message: str) -> None:
@@ -30,7 +27,7 @@ def progress(description: str | None, total: int, unit: str, *, done: int = 0) -
         yield bar.update
 
 
-def counted(items: Iterable[Item], advance: Callable[[int], object], each: int = 1) -> Iterator[Item]:
+def counted[Item](items: Iterable[Item], advance: Callable[[int], object], each: int = 1) -> Iterator[Item]:
     for item in items:
         advance(each)
         yield item

@@ -8,6 +8,7 @@ from scipy import ndimage
 from scipy.optimize import linear_sum_assignment
 
 import slidefree
+from benchmarks.common import monai_metrics
 from slidefree.metrics.nuclei import nuclei_scores
 from tests.support import save_ome
 
@@ -34,8 +35,7 @@ def test_the_published_fixture_through_the_command(cubes, tmp_path, cli):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_dice_and_hd95_are_monais(seed):
-    from monai import metrics
-
+    metrics = monai_metrics()
     rng = np.random.default_rng(seed)
     shape, spacing = ((9, 30, 25), (40, 33))[seed % 3 == 2], rng.uniform(0.3, 2, 3)[seed % 3 == 2 :].tolist()
     a, b = (ndimage.gaussian_filter(rng.normal(size=shape), 2) > level for level in (0.02, 0.08))

@@ -59,5 +59,5 @@ def make_folds(sheet: LabelSheet, names: Sequence[str], count: int, seed: int) -
     sizes = np.unique(list(strata.values()), return_counts=True)[1]
     if sizes.min() < 2:  # That mixing left a class one patient of its own.
         strata, sizes = dict.fromkeys(strata, ""), np.array([len(strata)])
-    parts = _stratified(strata, min(count, sizes.min(), *map(len, having.values())), seed)
+    parts = _stratified(strata, min(count, int(sizes.min()), *map(len, having.values())), seed)
     return [Fold(frozenset(strata) - test, frozenset(), test) for test in parts]

@@ -171,6 +171,6 @@ class PairTiler:
             with progress(pair.name, int(keep.sum()), "tile") as advance:
                 # In runs, so that decoding goes on while a group of rows is written.
                 runs = np.array_split(np.flatnonzero(keep), keep.sum() // 16 + 1)
-                for rows in map_ahead(lambda run: [row(index) for index in run], runs):
+                for rows in map_ahead(lambda run: [row(index) for index in run.tolist()], runs):
                     yield from rows
                     advance(len(rows))

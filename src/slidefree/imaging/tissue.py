@@ -65,7 +65,7 @@ def detect_tissue(image: Image, modality: str | None = None) -> Tissue:
     known = np.where(valid[..., None], overview, np.median(overview[valid], axis=0))
     white = 255.0 if image.dtype == np.uint8 else full_scale_window(known)[1, 0]
     relative = known / np.float32(white)
-    coloured = image.channels == 3 and np.ptp(relative, axis=-1).max() > 0.02
+    coloured = image.channels == 3 and bool(np.ptp(relative, axis=-1).max() > 0.02)
     modality = modality or ("he" if _is_bright_field(relative, valid, coloured, image.rgb) else "fluorescence")
     noise = _pixel_noise(image)
 

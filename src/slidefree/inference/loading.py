@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import transformers
@@ -17,7 +17,7 @@ from slidefree.errors import InputError
 from slidefree.models import STAINERS, AttentionMilConfig, BitStainerImageProcessor, SimplerImageProcessor
 from slidefree.parallel import map_ahead
 
-ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+type ModelSource = str | os.PathLike[str] | PreTrainedModel
 ENCODER, STAINER, CLASSIFIER = "an image encoder", "a stainer", "a slide classifier"
 KINDS = {config.model_type: STAINER for config in STAINERS} | {AttentionMilConfig.model_type: CLASSIFIER}
 COMPANION = "training.safetensors"  # In a model folder: what only further training needs.

@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from slidefree.errors import InputError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class _SharedError(InputError):
@@ -41,7 +38,7 @@ class Team:
             raise _SharedError(failures[0])
         return [own for own, _ in messages]
 
-    def decide(self, question: Callable[[], Result]) -> Result:
+    def decide[Result](self, question: Callable[[], Result]) -> Result:
         """The writer's answer, as only it may look at the output."""
         answer: Result = self.exchange(question() if self.writes else None)[0]
         return answer
@@ -57,13 +54,15 @@ class Team:
             raise
         self.exchange(None)
 
-    def share(self, work: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]) -> Iterator[Result]:
+    def share[Item, Result](
+        self, work: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]
+    ) -> Iterator[Result]:
         """What `work(items)` would give, one result for each item and in their order."""
         own = iter(work(items[self.rank :: self.size]))
         for first in range(0, len(items), self.size):
             yield from self.exchange(next(own, None))[: len(items) - first]
 
-    def write(self, writer: Callable[[Iterable[Result]], object], parts: Iterable[Result]) -> None:
+    def write[Result](self, writer: Callable[[Iterable[Result]], object], parts: Iterable[Result]) -> None:
         """The others only do their share of the parts."""
         if self.writes:
             writer(parts)

@@ -38,7 +38,7 @@ def _views(fixed: Side, moving: Side, alignment: Alignment, step: float, centre:
 
 
 def trusted_share(alignment: Alignment) -> float:
-    return float((alignment.confidence >= TRUSTED).sum() / max((alignment.confidence > 0).sum(), 1))
+    return float((alignment.confidence >= TRUSTED).sum() / max(int((alignment.confidence > 0).sum()), 1))
 
 
 def write_report(path: Path, fixed: Side, moving: Side, alignment: Alignment) -> None:

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -51,9 +51,6 @@ class LoopSettings:
         return {name: value for name, value in asdict(self).items() if name not in free}
 
 
-Recipe = TypeVar("Recipe", bound=LoopSettings)
-
-
 def _typed(value: Any, kind: Any) -> Any:
     """`value`, which may be text, as the annotated type. Raises ValueError or KeyError if it is none."""
     arguments = typing.get_args(kind)
@@ -78,7 +75,7 @@ def _typed(value: Any, kind: Any) -> Any:
     return kind(value)
 
 
-def with_changes(recipe: Recipe, changes: Mapping[str, Any], source: object) -> Recipe:
+def with_changes[Recipe: LoopSettings](recipe: Recipe, changes: Mapping[str, Any], source: object) -> Recipe:
     kinds, typed = typing.get_type_hints(type(recipe)), {}
     for key, value in changes.items():
         if (name := key.casefold().replace("-", "_")) not in kinds:
@@ -110,7 +107,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     return dict(yaml.BaseLoader("").construct_document(node))  # Every value stays text until its field types it.
 
 
-def load_recipe(source: str | Path, named: Mapping[str, Recipe], overrides: Mapping[str, Any]) -> Recipe:
+def load_recipe[Recipe: LoopSettings](
+    source: str | Path, named: Mapping[str, Recipe], overrides: Mapping[str, Any]
+) -> Recipe:
     """A named recipe, or a YAML or JSON file of changes to the one that its `base` names, by default `paper`."""
     if str(source) in named:
         return with_changes(named[str(source)], overrides, "the options")

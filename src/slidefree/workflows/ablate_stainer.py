@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +29,6 @@ from slidefree.workflows.stain_scores import PICTURED, Judge
 from slidefree.workflows.train_stainer import run_recipe
 
 TIMED_STEPS = 4
-Tool = TypeVar("Tool")
 
 
 def ablate_stainer(
@@ -97,7 +96,7 @@ def ablate_stainer(
     return rows
 
 
-def _preferred(load: Callable[[str], Tool], chosen: str | None, usual: str, stand_in: str) -> Tool:
+def _preferred[Tool](load: Callable[[str], Tool], chosen: str | None, usual: str, stand_in: str) -> Tool:
     try:
         return load(chosen or usual)
     except InputError as error:

@@ -3,14 +3,11 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from slidefree.errors import BatchError, InputError
 from slidefree.imaging import ImageSource, image_id
 from slidefree.imaging.readers import images_in, is_zarr
 from slidefree.progress import note
-
-Result = TypeVar("Result")
 
 
 def name_inputs(sources: Sequence[ImageSource], *, expand_folders: bool) -> dict[str, ImageSource]:
@@ -32,7 +29,7 @@ def name_inputs(sources: Sequence[ImageSource], *, expand_folders: bool) -> dict
     return named
 
 
-def run_each(inputs: dict[str, ImageSource], work: Callable[[str, ImageSource], Result]) -> list[Result]:
+def run_each[Result](inputs: dict[str, ImageSource], work: Callable[[str, ImageSource], Result]) -> list[Result]:
     """Do every input, going on past bad ones, which are then raised together."""
     results, failures = [], {}
     for name, source in inputs.items():

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,8 +24,6 @@ MODEL_FILES = "config.json", "model.safetensors", "preprocessor_config.json", "t
 CURVED = "train/loss", "generator/loss", "discriminator/loss", "validation/recall_at_1", "validation/dice"
 PRIVATE = "init", "subset", "validation_features"  # They may hold a path, or a name of the user's.
 
-Recipe = TypeVar("Recipe", bound=LoopSettings)
-
 
 def check_run_folder(folder: Path, data: Path, init: str | None) -> None:
     check_not_input(folder, [data, *([Path(init)] if init else [])])
@@ -33,7 +31,7 @@ def check_run_folder(folder: Path, data: Path, init: str | None) -> None:
     check_replaceable(folder / "log.jsonl", ours=(folder / "checkpoints").is_dir())
 
 
-def within_memory(train: Callable[[Recipe], None], recipe: Recipe, folder: Path) -> None:
+def within_memory[Recipe: LoopSettings](train: Callable[[Recipe], None], recipe: Recipe, folder: Path) -> None:
     """When memory runs out, resume with gradient checkpointing, which learns the same.
 
     A smaller batch would not, as it has other negatives and statistics. So that is the user's choice.

@@ -19,6 +19,7 @@ from slidefree.tables import write_table
 from slidefree.workflows.evaluate import embed_pairs, held_out_pairs
 
 SIDES, NEIGHBOURS = ("H&E", "slide-free"), 15
+SETTINGS = {"metric": "cosine", "n_jobs": 1, "compatibility_layout": False}
 
 
 def umap(
@@ -56,7 +57,7 @@ def umap(
         for source in (stage for model in given for stage in sorted(Path(model).glob("stages/stage?")) or [model]):
             encoder = Encoder(source, precision=precision)
             name, sides = f"{len(rows) + 1}. {encoder.short_name}", embed_pairs(encoder, tiles, chosen, "Embedding")
-            reducer = library.UMAP(min(NEIGHBOURS, 2 * len(chosen) - 1), metric="cosine", random_state=seed, n_jobs=1)
+            reducer = library.UMAP(min(NEIGHBOURS, 2 * len(chosen) - 1), random_state=seed, **SETTINGS)
             flat = dict(zip(SIDES, np.split(reducer.fit_transform(np.concatenate(sides)), 2), strict=True))
             rows.append({"model": name} | alignment_scores(*sides))
             pictures[name] = save_figure(staged / f"figures/umap-{len(rows)}.png", scatter_chart(flat))

@@ -72,7 +72,7 @@ class Crops:
     def _blank(self, rng: np.random.Generator) -> np.ndarray:
         """Noise that is to become glass. Where no background is removed, only strong noise is sure to be no tissue."""
         shape, depth = (self.size, self.size), int(rng.integers(2, 24))
-        sigma, z, z_step = max(0, rng.uniform(-0.7, 0.7)), int(rng.integers(depth)), rng.choice([0.5, 1, 1, 2])
+        sigma, z, z_step = max(0, rng.uniform(-0.7, 0.7)), int(rng.integers(depth)), float(rng.choice([0.5, 1, 1, 2]))
         plane = cache(lambda _: ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), sigma))
         noise = np.dstack([plane(z), *self.processor.neighbours(plane, z, depth, z_step)])
         faint = self.processor.background != "none" and rng.random() < 0.3
