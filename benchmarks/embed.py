@@ -23,6 +23,7 @@ from slidefree.parallel import core_count
 TILE_FLOP, LOADED_SIDE = 123e9, 50 * 256
 PLAIN_COLD = """
 import sys, plain_embed, torch, transformers
+torch.multiprocessing.set_start_method("fork")
 model = transformers.AutoModel.from_pretrained(sys.argv[2]).to("cuda" if torch.cuda.is_available() else "cpu")
 plain_embed.embed(model, plain_embed.Tiles(sys.argv[1], [(0, 0), (256, 0), (0, 256), (256, 256)]))
 """
@@ -91,6 +92,7 @@ def main() -> None:
     arguments.add_argument("--precisions", nargs="+", default=["fp32", "auto"])
     arguments.add_argument("--peers", type=Path, help="the python of an environment that has LazySlide")
     options = arguments.parse_args()
+    torch.multiprocessing.set_start_method("fork")  # By default each of the baseline's workers imports torch anew.
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         (model := slidefree.SimplerModel(slidefree.SimplerConfig()).eval()).save_pretrained(work / "model")

@@ -3,7 +3,9 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from threading import Semaphore
 
 
 def core_count() -> int:
@@ -26,3 +28,30 @@ def map_ahead[Item, Result](
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def consume_behind[Item](consumer: Callable[[Iterator[Item]], object], items: Iterable[Item], lag: int = 4) -> None:
+    """`consumer(items)`, in a thread at most `lag` items behind this one. A failure of either stops both."""
+    queue: SimpleQueue[list[Item] | None] = SimpleQueue()  # An empty list ends the items, and None breaks them off.
+    room = Semaphore(lag)
+
+    def received() -> Iterator[Item]:
+        while message := queue.get():
+            room.release()
+            yield message[0]
+        if message is None:
+            raise CancelledError
+
+    with ThreadPoolExecutor(1) as pool:
+        consuming = pool.submit(consumer, received())
+        consuming.add_done_callback(lambda _: room.release())
+        try:
+            for item in items:
+                room.acquire()
+                if consuming.done():
+                    break
+                queue.put([item])
+            queue.put([])
+        finally:
+            queue.put(None)
+        consuming.result()

@@ -134,8 +134,10 @@ def _pyramid_rows(grid: Grid, bands: Iterable[np.ndarray]) -> Iterator[Rows]:
 
 def _halved(rows: np.ndarray) -> np.ndarray:
     even = np.pad(rows, [(0, len(rows) % 2), (0, rows.shape[1] % 2), (0, 0)], mode="edge")
-    pairs = np.add(even[::2], even[1::2], dtype=np.float32)
-    return to_dtype((pairs[:, ::2] + pairs[:, 1::2]) / 4, rows.dtype)
+    pairs = np.add(even[::2], even[1::2], dtype=np.uint16 if rows.dtype == np.uint8 else np.float32)
+    sums = np.dstack([plane[:, ::2] + plane[:, 1::2] for plane in np.moveaxis(pairs, 2, 0)])
+    # Both round halves to even. Whole numbers keep up with a GPU.
+    return to_dtype((sums + 1 + (sums >> 2 & 1)) >> 2 if rows.dtype == np.uint8 else sums / 4, rows.dtype)
 
 
 def _write_tiff(path: Path, grid: Grid, pyramid: Iterator[Rows], record: Record) -> None:

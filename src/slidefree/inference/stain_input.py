@@ -1,5 +1,6 @@
 """A volume as the stainer sees it: at the model's pixel size, flattened and scaled, read a part at a time."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,6 +12,7 @@ from slidefree.imaging import Image
 from slidefree.imaging.image import Level
 from slidefree.imaging.resample import shrunk
 from slidefree.models import BitStainerImageProcessor
+from slidefree.parallel import core_count, map_ahead
 
 MAX_RESAMPLING = 16  # Beyond this ratio of pixel sizes, a unit is surely wrong.
 BOX_SIDE, BOX_COUNT = 2048, 32  # A window is measured on so many boxes, which cover the whole of a usual stack.
@@ -39,6 +41,11 @@ def _resampling_factor(image: Image, mpp: float | None) -> float:
     return factor
 
 
+def _sampled(image: Image, read: Callable[..., np.ndarray]) -> Iterator[np.ndarray]:
+    """`read(z, y, x, height, width)` on the boxes that a window is measured on."""
+    return map_ahead(lambda box: read(*box), image.sample_boxes(BOX_SIDE, BOX_COUNT), workers=min(core_count(), 4))
+
+
 def stainer_view(
     image: Image,
     processor: BitStainerImageProcessor,
@@ -49,8 +56,7 @@ def stainer_view(
     """A lazy one-channel image in [0, 1] at `mpp`, and its window, unless each slice has its own."""
     factor = _resampling_factor(image, mpp)
     image = single_channel(image)
-    boxes = image.sample_boxes(BOX_SIDE, BOX_COUNT)
-    ceiling = processor.measure_ceiling(image.read(y, x, h, w, z=z, fill=np.nan) for z, y, x, h, w in boxes)
+    ceiling = processor.measure_ceiling(_sampled(image, lambda z, *box: image.read(*box, z=z, fill=np.nan)))
     raw = shrunk(image.map(lambda pixels: processor.mark_saturated(pixels, ceiling), fill=np.nan), factor)
 
     def flattened(z: int, y: int, x: int, height: int, width: int) -> np.ndarray:
@@ -64,9 +70,8 @@ def stainer_view(
         if z is None and fixed is not None:
             return fixed
         if z is None:
-            return processor.measure_window(flattened(*box) for box in raw.sample_boxes(BOX_SIDE, BOX_COUNT))
-        boxes = raw.select_slice(z).sample_boxes(BOX_SIDE, BOX_COUNT)
-        return processor.measure_window(flattened(z, *box[1:]) for box in boxes)
+            return processor.measure_window(_sampled(raw, flattened))
+        return processor.measure_window(_sampled(raw.select_slice(z), lambda _, *box: flattened(z, *box)))
 
     def read(z: int, rows: slice, columns: slice) -> np.ndarray:
         flat = flattened(z, rows.start, columns.start, rows.stop - rows.start, columns.stop - columns.start)

@@ -116,7 +116,8 @@ class Stainer:
         weights = full_weights(view.height, height), full_weights(view.width, width)
 
         def stain_rows(own: Sequence[tuple[int, int]]) -> Iterator[Tensor]:
-            for band in map_ahead(lambda at: tiled.read(at[1], 0, down.size, tiled.width, z=at[0]), own, workers=2):
+            count = 4 if self.device.type == "cuda" else 2
+            for band in map_ahead(lambda at: tiled.read(at[1], 0, down.size, tiled.width, z=at[0]), own, workers=count):
                 row = self._tile_row(run, band, across)[..., : view.width]
                 yield row if self.team.size == 1 else row.cpu()
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from slidefree.imaging.write import Grid, collect_bands, needs_writing, write_ba
 from slidefree.inference.loading import ModelSource
 from slidefree.inference.stainer import Stainer
 from slidefree.inference.team import team_for
+from slidefree.parallel import consume_behind
 from slidefree.progress import note
 from slidefree.provenance import make_record
 
@@ -73,7 +74,8 @@ def stain(
                 return collect_bands(grid, bands(prepared()[0]))
             if (path := paths[number]) in needed:
                 record = request | {"results": prepared()[1]}
-                team.write(lambda parts: write_bands(path, grid, parts, record), bands(prepared()[0]))
+                write = partial(write_bands, path, grid, record=record)
+                team.write(partial(consume_behind, write), bands(prepared()[0]))
             elif team.writes:
                 note(f"{path}: already done.")
             return path

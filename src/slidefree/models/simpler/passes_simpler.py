@@ -15,7 +15,7 @@ def _residual(x: Tensor, branch: Callable[[Tensor], Tensor], drop: float) -> Ten
     count = max(1, round(len(x) * (1 - drop)))
     if count == len(x):
         return x + branch(x)
-    kept = torch.randperm(len(x))[:count].to(x.device)
+    kept = torch.randperm(len(x))[:count].to(x.device, non_blocking=True)
     return x.index_add(0, kept, branch(x.index_select(0, kept)).to(x.dtype), alpha=len(x) / count)
 
 
