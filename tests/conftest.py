@@ -6,12 +6,16 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 from transformers import dynamic_module_utils
 
 import slidefree
 from tests import support
 
 SHARED = Path(__file__).parents[2] / "shared"
+# The Hub's client overflows on a timeout of more than 24 days, which is how some environments say "none".
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(constants.HF_HUB_ETAG_TIMEOUT)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,7 +19,7 @@ from slidefree.tables import write_table
 from slidefree.workflows.evaluate import embed_pairs, held_out_pairs
 
 SIDES, NEIGHBOURS = ("H&E", "slide-free"), 15
-SETTINGS = {"metric": "cosine", "n_jobs": 1, "compatibility_layout": False}
+SETTINGS = {"metric": "cosine", "n_jobs": 1, "compatibility_layout": True}
 
 
 def umap(
